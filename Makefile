@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(or $(shell command -v uv),$(BIN)/uv)
+SYNCED := .venv/.synced
+
+.PHONY: serve test test-clients lint lock
+
+serve: $(SYNCED)
+	exec $(BIN)/coda serve $(ARGS)
+
+test: $(SYNCED)
+	$(BIN)/pytest $(ARGS)
+
+test-clients: $(SYNCED)
+	$(BIN)/pytest -m clients $(ARGS)
+
+lint: $(SYNCED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.11 --all-extras --no-header \
+		--no-annotate pyproject.toml --output-file requirements.lock
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+
+# vLLM starts twice as fast with its bytecode compiled.
+$(SYNCED): requirements.lock pyproject.toml | $(BIN)/python $(UV)
+	$(UV) pip install --python $(BIN)/python --compile-bytecode --requirements requirements.lock
+	$(UV) pip install --python $(BIN)/python --no-deps --editable .
+	touch $@

@@ -1,0 +1,1 @@
+"""Coda: serve more coding agents from the same GPUs."""

@@ -1,0 +1,1 @@
+"""Replaying agents against a server, and the figures that result."""

@@ -1,0 +1,3 @@
+from coda.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Profiles: cost curves, attention models, and their file format."""

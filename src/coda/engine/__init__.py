@@ -1,0 +1,1 @@
+"""What runs inside vLLM. No other package imports it."""

@@ -1,0 +1,1 @@
+"""The HTTP front: protocols, session identity and the worker pool."""

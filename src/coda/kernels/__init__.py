@@ -1,0 +1,1 @@
+"""Paged attention: a plan per step, a run per layer."""

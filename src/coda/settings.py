@@ -1,0 +1,108 @@
+"""Presets, and the settings that a worker is started with."""
+
+import re
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from coda.errors import UserError
+
+
+class Routing(StrEnum):
+    ROUND_ROBIN = "round-robin"
+    SESSION = "session"
+    SESSION_LENGTH = "session-length"
+
+
+class Admission(StrEnum):
+    FIFO = "fifo"
+    CACHE_AWARE = "cache-aware"
+    FEWEST_BLOCKS = "fewest-blocks"
+    TIERED_AGING = "tiered-aging"
+
+
+class PrefillCost(StrEnum):
+    TOKENS = "tokens"
+    CONTEXT = "context"
+
+
+class Reclaim(StrEnum):
+    LRU = "lru"
+    TOOL_AWARE = "tool-aware"
+
+
+class Attention(StrEnum):
+    WHOLE = "whole"
+    COHORTS = "cohorts"
+    BALANCED = "balanced"
+    AUTO = "auto"
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """One choice per mechanism. The defaults are vLLM's own behaviour."""
+
+    routing: Routing = Routing.ROUND_ROBIN
+    admission: Admission = Admission.FIFO
+    prefill_cost: PrefillCost = PrefillCost.TOKENS
+    tau_ms: float = 5_000
+    max_wait_ms: float = 20_000
+    reclaim: Reclaim = Reclaim.LRU
+    attention: Attention = Attention.WHOLE
+
+
+_PAPER = Policy(
+    routing=Routing.SESSION_LENGTH,
+    admission=Admission.TIERED_AGING,
+    reclaim=Reclaim.TOOL_AWARE,
+    attention=Attention.COHORTS,
+)
+
+PRESETS = {
+    "vllm": Policy(),
+    "vllm-cache-aware": Policy(routing=Routing.SESSION, admission=Admission.CACHE_AWARE),
+    "smetric": Policy(routing=Routing.SESSION),
+    "cachewise": Policy(
+        routing=Routing.SESSION, admission=Admission.FEWEST_BLOCKS, reclaim=Reclaim.TOOL_AWARE
+    ),
+    "paper": _PAPER,
+    "coda": replace(_PAPER, prefill_cost=PrefillCost.CONTEXT, attention=Attention.AUTO),
+}
+DEFAULT_PRESET = "coda"
+
+
+def preset(name: str) -> Policy:
+    if name not in PRESETS:
+        raise UserError(f"Unknown policy {name!r}. Choose one of: {', '.join(PRESETS)}.")
+    return PRESETS[name]
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSettings:
+    """What Coda's plugin is told, under the key `coda` of vLLM's `additional_config`."""
+
+    policy: Policy = PRESETS[DEFAULT_PRESET]
+    profile_path: str | None = None
+    """None looks the configuration up among the stored profiles."""
+
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `512MiB`, `96G` or `2TB`: KB, MB, GB and TB are powers of 1000, the rest of 1024."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        raise UserError(f"{text!r} is not a size. Write it like 512MiB, 96GiB or 2TB.")
+    number, prefix, binary = match.groups()
+    if prefix is None:
+        return int(float(number))
+    base = 1000 if not binary and text.strip().lower().endswith("b") else 1024
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def format_size(num_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if num_bytes < 1024:
+            return f"{num_bytes:.4g} {unit}"
+        num_bytes /= 1024
+    return f"{num_bytes:.4g} TiB"

@@ -1,0 +1,1 @@
+"""Sessions and rounds: readers, statistics and the generator."""
