@@ -1,0 +1,1 @@
+"""Coda's attention backends for vLLM, and their profiler."""

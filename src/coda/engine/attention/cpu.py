@@ -1,0 +1,177 @@
+"""vLLM's attention backend on the CPU, over Coda's kernel."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+    MultipleOf,
+)
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+
+from coda.errors import UserError
+from coda.kernels.cpu import attention
+from coda.kernels.cpu.cache import KINDS, write_kv
+from coda.kernels.cpu.simd import LANES, TILE
+from coda.kernels.geometry import Geometry
+
+
+@dataclass(slots=True)
+class CpuMetadata:
+    launches: list[attention.Launch]
+
+
+class CpuMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(
+        self,
+        kv_cache_spec: AttentionSpec,
+        layer_names: list[str],
+        vllm_config: VllmConfig,
+        device: torch.device,
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        layers = get_layers_from_vllm_config(vllm_config, Attention, layer_names).values()
+        impls = [layer.impl for layer in layers]
+        self.geometry = Geometry(
+            impls[0].num_heads,
+            kv_cache_spec.num_kv_heads,
+            kv_cache_spec.head_size,
+            kv_cache_spec.block_size,
+        )
+        # One group can hold windowed and global layers. Each layer applies its own window.
+        windows = [impl.window for impl in impls]
+        self.window = max(windows) if all(windows) else 0
+
+    def build(
+        self,
+        common_prefix_len: int,
+        common_attn_metadata: CommonAttentionMetadata,
+        fast_build: bool = False,
+    ) -> CpuMetadata:
+        step = common_attn_metadata
+        if step.causal is not True:
+            raise UserError("Coda's CPU attention is causal only. Serve this model on a GPU.")
+        starts = step.query_start_loc.numpy()[: step.num_reqs + 1]
+        lengths = step.seq_lens.numpy()[: step.num_reqs]
+        table = step.block_table_tensor.numpy()
+        return CpuMetadata(
+            [attention.plan(self.geometry, starts, lengths, table, window=self.window)]
+        )
+
+
+class CpuAttentionImpl(AttentionImpl):
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+    ) -> None:
+        if attn_type != AttentionType.DECODER:
+            raise UserError("Coda's CPU attention serves decoder models only. Use a GPU.")
+        if not CpuAttentionBackend.supports_head_size(head_size):
+            raise UserError(
+                f"Coda's CPU attention needs a head size that is a multiple of {LANES}, and this "
+                f"model's is {head_size}. Use a GPU."
+            )
+        if not CpuAttentionBackend.supports_kv_cache_dtype(kv_cache_dtype):
+            raise UserError(f"The CPU has no {kv_cache_dtype} KV cache. Drop --kv-cache-dtype.")
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = float(scale)
+        self.num_kv_heads = num_kv_heads
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
+        self.window = sliding_window or 0
+        self.kv_cache_dtype = kv_cache_dtype
+        self.soft_cap = logits_soft_cap or 0.0
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self.sinks = sinks
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        write_kv(kv_cache, key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: CpuMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if attn_metadata is None:  # vLLM's memory profiling run
+            return output.zero_()
+        for launch in attn_metadata.launches:
+            attention.run(
+                launch,
+                query,
+                kv_cache,
+                output,
+                self.scale,
+                window=self.window,
+                soft_cap=self.soft_cap,
+                alibi_slopes=self.alibi_slopes,
+                sinks=self.sinks,
+            )
+        return output
+
+
+class CpuAttentionBackend(AttentionBackend):
+    forward_includes_kv_cache_update = False
+    supported_dtypes: ClassVar[list[torch.dtype]] = list(KINDS)
+
+    @staticmethod
+    def get_name() -> str:
+        return "CPU_ATTN"  # vLLM looks the name up in its own enum
+
+    @staticmethod
+    def get_impl_cls() -> type[CpuAttentionImpl]:
+        return CpuAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[CpuMetadataBuilder]:
+        return CpuMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(TILE)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+    @classmethod
+    def supports_head_size(cls, head_size: int) -> bool:
+        return head_size % LANES == 0
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
