@@ -13,7 +13,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 @dataclass
 class Case:
-    """Blocks are shuffled, and every slot and block-table entry that no request owns leads to NaN."""
+    """Blocks are shuffled. Every slot and block-table entry that no request owns leads to NaN."""
 
     geometry: Geometry
     starts: np.ndarray
