@@ -107,8 +107,8 @@ class Validation:
     num_shapes: int
     duration_error: float
     """Mean absolute error, relative to the measured time."""
-    gain_error: float
-    """Mean absolute error, as a share of the whole batch's time."""
+    gain_error: float | None
+    """Mean absolute error, as a share of the whole batch's time. None if no shape could be cut."""
     num_splits: int
     num_slower_splits: int
 
@@ -136,9 +136,10 @@ class AttentionProfile:
     def summary(self) -> list[str]:
         held_out = self.validation
         ranked = sorted(self.relative_time.items(), key=lambda plan: plan[1])
+        gain_error = "unknown" if held_out.gain_error is None else f"{held_out.gain_error:.1%}"
         return [
             f"Attention, on {held_out.num_shapes} held-out shapes: duration error "
-            f"{held_out.duration_error:.1%}, cohort gain error {held_out.gain_error:.1%}.",
+            f"{held_out.duration_error:.1%}, cohort gain error {gain_error}.",
             f"Two cohorts were chosen for {held_out.num_splits} of them, "
             f"and were in fact slower for {held_out.num_slower_splits}.",
             "Time on mixed lengths, fastest plan first: "

@@ -44,21 +44,25 @@ class CompatibilityAware:
         cuts = self.rules.cuts(lengths)
         if not len(cuts) or not self.domain.holds(lengths):
             return None
-        full_ms = self.duration.predict_ms(lengths)
-        allowance = self.rules.launch_ms / full_ms
-
+        gains = self.gains(lengths, cuts)
+        best = gains.argmax()  # equation 7; the order of `cuts` settles ties
+        cut = int(cuts[best])
+        allowance = self.rules.launch_ms / self.duration.predict_ms(lengths)
         if self.gain is not None:
-            gains = self.gain.predict(lengths, cuts) - allowance
-            best = gains.argmax()  # equation 7; the order of `cuts` settles ties
-            conservative = gains[best] - self.gain.bound
+            conservative = gains[best] - self.gain.bound - allowance
+        elif self.domain.holds(lengths[:cut]) and self.domain.holds(lengths[cut:]):
+            slack = math.exp(
+                self.duration.bound
+            )  # the whole at its lowest, cohorts at their highest
+            conservative = 1 - ((1 - gains[best]) * slack + allowance) * slack
         else:
-            shares = np.array([self._cohorts_ms(lengths, cut) for cut in cuts]) / full_ms
-            best = shares.argmin()
-            if not all(map(self.domain.holds, np.split(lengths, [cuts[best]]))):
-                return None
-            slack = math.exp(self.duration.bound)  # `full` at its lowest, cohorts at their highest
-            conservative = 1 - (shares[best] * slack + allowance) * slack
-        return int(cuts[best]) if conservative >= self.rules.min_gain else None
+            return None
+        return cut if conservative >= self.rules.min_gain else None
 
-    def _cohorts_ms(self, lengths: np.ndarray, cut: int) -> float:
-        return self.duration.predict_ms(lengths[:cut]) + self.duration.predict_ms(lengths[cut:])
+    def gains(self, lengths: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+        """Each cut's predicted relative gain, before the launch allowance that all of them pay."""
+        if self.gain is not None:
+            return self.gain.predict(lengths, cuts)
+        predict_ms = self.duration.predict_ms
+        cohorts_ms = [predict_ms(lengths[:cut]) + predict_ms(lengths[cut:]) for cut in cuts]
+        return 1 - np.array(cohorts_ms) / predict_ms(lengths)

@@ -1,8 +1,10 @@
 """vLLM's attention backend on the CPU, over Coda's kernel."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
@@ -16,11 +18,13 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
+from coda.engine.attention.planner import PLANS, Division
+from coda.engine.attention.selection import geometry_of, planner_for
 from coda.errors import UserError
 from coda.kernels.cpu import attention
 from coda.kernels.cpu.cache import KINDS, write_kv
 from coda.kernels.cpu.simd import LANES, TILE
-from coda.kernels.geometry import Geometry
+from coda.settings import Attention as Plan
 
 
 @dataclass(slots=True)
@@ -38,16 +42,13 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = get_layers_from_vllm_config(vllm_config, Attention, layer_names).values()
-        impls = [layer.impl for layer in layers]
-        self.geometry = Geometry(
-            impls[0].num_heads,
-            kv_cache_spec.num_kv_heads,
-            kv_cache_spec.head_size,
-            kv_cache_spec.block_size,
-        )
+        self.geometry = geometry_of(next(iter(layers)), kv_cache_spec)
         # One group can hold windowed and global layers. Each layer applies its own window.
-        windows = [impl.window for impl in impls]
+        windows = [layer.impl.window for layer in layers]
         self.window = max(windows) if all(windows) else 0
+        # The cohort models know nothing of windows; the balanced kernel takes every kind of layer.
+        self.plans = set(PLANS) - ({Plan.COHORTS} if any(windows) else set())
+        self.planner = planner_for(vllm_config, layer_names, self.plans, default=Plan.BALANCED)
 
     def build(
         self,
@@ -58,12 +59,25 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         step = common_attn_metadata
         if step.causal is not True:
             raise UserError("Coda's CPU attention is causal only. Serve this model on a GPU.")
-        starts = step.query_start_loc.numpy()[: step.num_reqs + 1]
-        lengths = step.seq_lens.numpy()[: step.num_reqs]
-        table = step.block_table_tensor.numpy()
-        return CpuMetadata(
-            [attention.plan(self.geometry, starts, lengths, table, window=self.window)]
+        starts, lengths = _rows(step)
+        return self.build_divided(step, self.planner.divide(starts, lengths, any_order=True))
+
+    def build_divided(self, step: CommonAttentionMetadata, division: Division) -> CpuMetadata:
+        starts, lengths = _rows(step)
+        plan = functools.partial(
+            attention.plan,
+            *(self.geometry, starts, lengths, step.block_table_tensor.numpy()),
+            balanced=division.plan == Plan.BALANCED,
+            window=self.window,
         )
+        if division.plan != Plan.COHORTS:
+            return CpuMetadata([plan()])
+        order = lengths.argsort(kind="stable")
+        return CpuMetadata([plan(rows=order[: division.cut]), plan(rows=order[division.cut :])])
+
+
+def _rows(step: CommonAttentionMetadata) -> tuple[np.ndarray, np.ndarray]:
+    return step.query_start_loc.numpy()[: step.num_reqs + 1], step.seq_lens.numpy()[: step.num_reqs]
 
 
 class CpuAttentionImpl(AttentionImpl):

@@ -1,0 +1,54 @@
+"""How each step's attention is divided, and the count of steps by plan."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from coda.policy.cohorts import CompatibilityAware
+from coda.settings import Attention
+
+PLANS = (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
+
+_steps: Counter[Attention] = Counter()
+
+
+def steps_by_plan() -> dict[str, int]:
+    """This process's steps that held a decoding request, by the plan that really ran.
+
+    All are zero where vLLM's own backend is in use.
+    """
+    return {plan.value: _steps[plan] for plan in PLANS}
+
+
+@dataclass(frozen=True, slots=True)
+class Division:
+    plan: Attention
+    cut: int = 0
+    """For cohorts: how many of the shortest requests form the first."""
+
+
+WHOLE, BALANCED = Division(Attention.WHOLE), Division(Attention.BALANCED)
+
+
+@dataclass(frozen=True, slots=True)
+class Planner:
+    plan: Attention
+    cohorts: CompatibilityAware | None = None
+    counts: bool = True
+    """A model has one planner for each group of layers, and one of them counts the steps."""
+
+    def divide(self, starts: np.ndarray, lengths: np.ndarray, *, any_order: bool) -> Division:
+        """`any_order` says that a cohort's rows need not be adjacent."""
+        decoding = starts[1:] - starts[:-1] == 1
+        division = WHOLE
+        if self.plan == Attention.BALANCED:
+            division = BALANCED
+        elif self.plan == Attention.COHORTS and self.cohorts is not None and decoding.all():
+            ordered = np.sort(lengths)
+            if (any_order or (ordered == lengths).all()) and (cut := self.cohorts.choose(ordered)):
+                division = Division(Attention.COHORTS, cut)
+        # vLLM's dummy batches have no context.
+        if self.counts and (lengths[decoding] > 1).any():
+            _steps[division.plan] += 1
+        return division

@@ -1,0 +1,139 @@
+"""Timing attention alone on a live worker: its own backend, layers and KV cache."""
+
+import copy
+import itertools
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import get_layers_from_vllm_config, set_current_vllm_config
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backend import CommonAttentionMetadata
+
+from coda.costs.attention import AttentionProfile
+from coda.engine.attention.planner import Division
+from coda.engine.attention.protocol import MIN_CONTEXT, Clock, Limits, Protocol
+from coda.engine.attention.selection import leading_layer
+from coda.engine.log import logger
+from coda.settings import Attention as Plan
+
+_BUDGET_S, _QUICK_BUDGET_S = 50.0, 7.0
+_MAX_BATCH_SIZE = 128
+
+
+def profile_attention(worker: Any, quick: bool) -> AttentionProfile | None:
+    """Profile an idle worker, whose KV cache is only read. None if it has no plan to choose."""
+    config = worker.vllm_config
+    name = leading_layer(config)
+    groups = itertools.chain.from_iterable(worker.model_runner.attn_groups)
+    group = next((group for group in groups if name in group.layer_names), None)
+    with set_current_vllm_config(config), torch.inference_mode():
+        backend = None if group is None else _dividing(group.backend)
+        if backend is not None:
+            rig = Rig(config, group, backend)
+            limits, plans = rig.limits, rig.builder.plans
+            if (
+                Plan.COHORTS in plans
+                and limits.num_blocks >= 2
+                and limits.context_tokens >= MIN_CONTEXT
+            ):
+                protocol = Protocol(rig.prepare, limits, can_balance=Plan.BALANCED in plans)
+                return protocol.run(_QUICK_BUDGET_S if quick else _BUDGET_S)
+    logger.warning("Attention is not profiled: it runs only one way in this configuration.")
+    return None
+
+
+def _dividing(backend: Any) -> Any:
+    """An unprofiled GPU worker runs vLLM's own backend, beside which the dividing one is timed."""
+    if hasattr(backend.get_builder_cls(), "build_divided"):
+        return backend
+    from coda.engine.attention import gpu
+
+    return gpu.dividing(backend) if backend.__name__ in gpu.BACKENDS else None
+
+
+class Rig:
+    """Runs decode steps of given lengths through one group of layers."""
+
+    def __init__(self, config: Any, group: Any, backend: Any) -> None:
+        every = get_layers_from_vllm_config(config, Attention).values()
+        self.num_layers = sum(layer.sliding_window is None for layer in every)
+        layers = get_layers_from_vllm_config(config, Attention, group.layer_names).values()
+        self.layer = next(iter(layers))
+        self.device = self.layer.kv_cache.device
+        spec = group.get_metadata_builder().kv_cache_spec
+        self.builder = backend.get_builder_cls()(spec, group.layer_names, config, self.device)
+        self.impl = copy.copy(self.layer.impl)
+        self.impl.__class__ = backend.get_impl_cls()  # it adds no state to the layer's own
+        # A run covers a few layers and the next one goes on from there. That is quick, and leaves
+        # as little KV in the processor's caches as a real step does.
+        self.caches = itertools.cycle([layer.kv_cache for layer in layers])
+        self.layers_per_run = 8 if self.device.type == "cuda" else 1
+        self.limits = Limits(
+            batch_size=min(_MAX_BATCH_SIZE, config.scheduler_config.max_num_seqs),
+            context_tokens=config.model_config.max_model_len,
+            num_blocks=self._num_blocks(config, group, spec),
+            block_size=spec.block_size,
+        )
+        self.blocks = np.random.default_rng(0).permutation(self.limits.num_blocks)
+
+    def _num_blocks(self, config: Any, group: Any, spec: Any) -> int:
+        """An extensible cache's tensor is larger than the memory behind it."""
+        num_blocks = self.layer.kv_cache.shape[0]
+        if backed := config.cache_config.num_gpu_blocks:
+            return min(num_blocks, backed * group.kv_cache_spec.block_size // spec.block_size)
+        return num_blocks
+
+    def prepare(self, lengths: np.ndarray, division: Division) -> Clock:
+        layer = self.layer
+        metadata = self.builder.build_divided(self._step(lengths), division)
+        shape = (len(lengths), layer.num_heads, layer.head_size)
+        query = torch.randn(shape, dtype=layer.dtype, device=self.device)
+        out = torch.empty_like(query)
+        if layer.query_quant is not None:
+            query = layer.query_quant(query.flatten(1), layer._q_scale)[0].view(shape)
+
+        def run() -> None:
+            for cache in itertools.islice(self.caches, self.layers_per_run):
+                self.impl.forward(layer, query, None, None, cache, metadata, out)
+
+        measure_ms = _gpu_ms if self.device.type == "cuda" else _cpu_ms
+        return lambda: measure_ms(run) * self.num_layers / self.layers_per_run
+
+    def _step(self, lengths: np.ndarray) -> CommonAttentionMetadata:
+        size, counts = len(lengths), -(-lengths // self.limits.block_size)
+        width = -(-self.limits.context_tokens // self.limits.block_size)
+        table = np.zeros((size, width), np.int32)
+        table[np.arange(width) < counts[:, None]] = self.blocks[: counts.sum()]
+        starts = torch.arange(size + 1, dtype=torch.int32)
+        on_host = torch.tensor(lengths, dtype=torch.int32)
+        return CommonAttentionMetadata(
+            query_start_loc=starts.to(self.device),
+            query_start_loc_cpu=starts,
+            seq_lens=on_host.to(self.device),
+            seq_lens_cpu_upper_bound=on_host,
+            num_reqs=size,
+            num_actual_tokens=size,
+            max_query_len=1,
+            max_seq_len=int(lengths.max()),
+            block_table_tensor=torch.from_numpy(table).to(self.device),
+            slot_mapping=torch.full((size,), -1, device=self.device),
+        )
+
+
+def _cpu_ms(run: Any) -> float:
+    start = time.perf_counter()
+    run()
+    return (time.perf_counter() - start) * 1e3
+
+
+def _gpu_ms(run: Any) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The host queues the launches while the device spins, so that the device's time alone counts.
+    torch.cuda._sleep(4_000_000)
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
