@@ -1,0 +1,52 @@
+"""What a gateway is started with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from coda.settings import Routing
+
+MIB = 2**20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    max_requests: int = 4096
+    """Requests open at once, whether running or queued on a worker."""
+    max_body_bytes: int = 32 * MIB
+    """One request's body, as sent and after inflating."""
+    max_buffered_bytes: int = 512 * MIB
+    """All bodies held at once. A body is held until its answer begins, for a retry."""
+    max_reply_bytes: int = 128 * MIB
+    """One unstreamed answer, or one event of a stream."""
+    max_sessions: int = 100_000
+    """Sessions remembered, and as many stored responses."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timing:
+    probe_interval_s: float = 1.0
+    snapshot_interval_s: float = 0.25
+    connect_timeout_s: float = 3.0
+    health_timeout_s: float = 10.0
+    stall_timeout_s: float = 120.0
+    """How long a worker that has requests may show no progress."""
+    heartbeat_s: float = 5.0
+    header_wait_s: float = 30.0
+    """How long a stream's HTTP status waits for the worker's, before heartbeats must begin."""
+    client_timeout_s: float = 120.0
+    """How long a client may take to send its body, or leave its answer unread."""
+    drain_timeout_s: float = 30.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GatewayConfig:
+    workers: Sequence[str] = ()
+    host: str = "127.0.0.1"
+    port: int = 8000
+    routing: Routing = Routing.SESSION_LENGTH
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    """Each key is one user. With none, everybody is let in, as one user."""
+    allow_public_without_key: bool = False
+    worker_key: str | None = field(default=None, repr=False)
+    limits: Limits = Limits()
+    timing: Timing = Timing()

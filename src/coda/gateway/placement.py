@@ -1,0 +1,187 @@
+"""The books behind routing: each worker's load, and where each session's KV lies.
+
+There is no I/O and no clock here. Events are ordered by the calls that report them, so a
+simulator can drive the same books on its own time.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Generic, NamedTuple, TypeVar
+
+from coda.policy.routing import Arrival, Decision, Decoders, Reason, Router, hit_tokens
+from coda.wire import Residency, Snapshot
+
+
+class WorkerState:
+    """One worker as routing sees it. Its owner sets `available`; `Placement` keeps the rest."""
+
+    def __init__(self) -> None:
+        self.available = True
+        self.load = 0
+        self.turn = 0
+        self.epoch = 0
+        """Grows whenever the worker's cache is lost."""
+        self.tickets: set[Ticket] = set()
+        self.num_dispatched = 0
+        self.snapshot: Snapshot | None = None
+        self.snapshot_tick = 0
+        """When the snapshot was asked for. It reflects every round that ended earlier."""
+        self.sessions: dict[str, Residency] = {}
+        self._foreign_load = 0
+        self._decoders: Decoders | None = None
+
+    @property
+    def decoders(self) -> Decoders:
+        if self._decoders is None:
+            self._decoders = Decoders(
+                self.snapshot.decode_lengths
+                if self.snapshot
+                else (ticket.stay.num_tokens for ticket in self.tickets)
+            )
+        return self._decoders
+
+    def recount(self) -> None:
+        self.load = len(self.tickets) + self._foreign_load
+        if self.snapshot is None:
+            self._decoders = None
+
+    def set_snapshot(self, snapshot: Snapshot | None, tick: int = 0, num_own: int = 0) -> None:
+        """Without a snapshot, routing goes by what was sent from here."""
+        self.snapshot, self.snapshot_tick = snapshot, tick
+        self.sessions = snapshot.sessions if snapshot else {}
+        reported = snapshot.num_running + snapshot.num_waiting if snapshot else 0
+        self._foreign_load = max(reported - num_own, 0)
+        self._decoders = None
+        self.recount()
+
+    def forget_cache(self) -> None:
+        self.epoch += 1
+        self.set_snapshot(None)
+
+
+W = TypeVar("W", bound=WorkerState)
+
+
+@dataclass(slots=True)
+class Stay(Generic[W]):
+    """A session's latest round."""
+
+    worker: W
+    epoch: int
+    size: int
+    """The prompt's tokens as estimated from the request alone."""
+    num_tokens: int
+    """The same, corrected by what workers have reported for the session."""
+    is_measured: bool = False
+    end_tick: int | None = None
+    """None while snapshots cannot speak for the round."""
+
+
+@dataclass(slots=True, eq=False)
+class Ticket(Generic[W]):
+    """One request on one worker, from `place` until `finish`."""
+
+    session: str | None
+    is_side_call: bool
+    decision: Decision[W]
+    stay: Stay[W]
+    replaced: Stay[W] | None
+
+
+class Poll(NamedTuple):
+    tick: int
+    num_finished: int
+
+
+class Placement(Generic[W]):
+    def __init__(self, workers: Sequence[W], router: Router, max_sessions: int = 100_000) -> None:
+        self.workers = workers
+        self.sessions: OrderedDict[str, Stay[W]] = OrderedDict()
+        self._router = router
+        self._max_sessions = max_sessions
+        self._ticks = count(1)
+
+    def place(
+        self,
+        session: str | None,
+        size: int,
+        *,
+        is_side_call: bool = False,
+        among: Collection[W] | None = None,
+    ) -> Ticket[W] | None:
+        """Choose a worker for a prompt of about `size` tokens, and count the request against it.
+
+        A side call follows its session but leaves the session's record as it is. Returns None
+        when no worker is available.
+        """
+        workers = [w for w in (self.workers if among is None else among) if w.available]
+        if not workers:
+            return None
+        last = self.sessions.get(session) if session else None
+        arrival = self._arrival(workers, session, last, size)
+        decision = self._router.choose(workers, arrival)
+        worker = decision.worker
+        stay = Stay(worker, worker.epoch, size, arrival.num_tokens)
+        ticket = Ticket(session, is_side_call, decision, stay, last)
+        if session and not (is_side_call and last):
+            self.sessions[session] = stay
+            self.sessions.move_to_end(session)
+            if len(self.sessions) > self._max_sessions:
+                self.sessions.popitem(last=False)
+        if decision.reason is not Reason.AFFINITY:
+            worker.turn = next(self._ticks)
+        worker.num_dispatched += 1
+        worker.tickets.add(ticket)
+        worker.recount()
+        return ticket
+
+    def finish(self, ticket: Ticket[W], *, served: bool = True, prompt_tokens: int = 0) -> None:
+        """Release the load. A request that was not `served` leaves no trace on its session."""
+        stay, session = ticket.stay, ticket.session
+        stay.worker.tickets.remove(ticket)
+        stay.worker.recount()
+        if prompt_tokens > 0:
+            stay.num_tokens, stay.is_measured = prompt_tokens, True
+        # A worker is not told a side call's session, so its snapshots say nothing of it.
+        if not ticket.is_side_call:
+            stay.end_tick = next(self._ticks)
+        if not served and session and self.sessions.get(session) is stay:
+            if ticket.replaced:
+                self.sessions[session] = ticket.replaced
+            else:
+                del self.sessions[session]
+
+    def begin_poll(self, worker: W) -> Poll:
+        """Call this when asking for a snapshot, and pass the result along with the answer."""
+        return Poll(next(self._ticks), worker.num_dispatched - len(worker.tickets))
+
+    def end_poll(self, worker: W, poll: Poll, snapshot: Snapshot) -> None:
+        if known := worker.snapshot:
+            if snapshot.boot_id != known.boot_id:
+                worker.forget_cache()
+            elif snapshot.sequence < known.sequence:
+                return
+        # Any request of ours that overlapped the poll may be among those that the worker counted.
+        worker.set_snapshot(snapshot, poll.tick, worker.num_dispatched - poll.num_finished)
+
+    def _arrival(
+        self, workers: list[W], session: str | None, last: Stay[W] | None, size: int
+    ) -> Arrival[W]:
+        if session is None:
+            return Arrival(size)
+        hits = {w: hit_tokens(w.sessions[session]) for w in workers if session in w.sessions}
+        if last is None:
+            return Arrival(size, hits)
+        if size >= last.size:
+            num_tokens = last.num_tokens + size - last.size
+        else:
+            num_tokens = last.num_tokens * size // last.size
+        arrival = Arrival(num_tokens, hits, min(last.num_tokens, num_tokens) * last.is_measured)
+        worker = last.worker
+        if worker.epoch == last.epoch and worker in workers:
+            arrival.previous = worker
+            if last.end_tick is None or last.end_tick > worker.snapshot_tick:
+                hits[worker] = max(last.num_tokens, 1, *hits.values())
+        return arrival

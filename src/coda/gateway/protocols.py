@@ -1,0 +1,128 @@
+"""The three API families, and how each expects an error and a heartbeat."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import msgspec
+
+SSE_COMMENT = b": ping\n\n"
+SSE_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+RETRY_AFTER_S = 5
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class ApiError(Exception):
+    """An answer of the gateway's own, to be sent in the shape of the protocol that was called."""
+
+    def __init__(self, status: int, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code = status, message, code
+
+    @property
+    def type(self) -> str:
+        default = "invalid_request_error" if self.status < 500 else "api_error"
+        return _ERROR_TYPES.get(self.status, default)
+
+    def body_for(self, protocol: "Protocol") -> bytes:
+        return protocol.error_body(self)
+
+
+class _Detail(msgspec.Struct):
+    message: str
+
+
+class _ErrorBody(msgspec.Struct):
+    type: object = None
+    error: _Detail | str | None = None
+    message: object = None
+    detail: object = None
+
+
+class Protocol(Enum):
+    COMPLETIONS = "completions"
+    """Chat completions as well."""
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+
+    @property
+    def heartbeat(self) -> bytes:
+        # Claude Code and Codex time out on comments alone. Clients of completions take any event
+        # for a chunk.
+        return SSE_COMMENT if self is Protocol.COMPLETIONS else SSE_PING
+
+    def error_body(self, error: ApiError) -> bytes:
+        detail = {"type": error.type, "message": error.message}
+        if self is Protocol.MESSAGES:
+            return msgspec.json.encode({"type": "error", "error": detail})
+        return msgspec.json.encode({"error": {**detail, "param": None, "code": error.code}})
+
+    def error_event(self, error: ApiError, response_id: str | None = None) -> bytes:
+        """The last words of a stream that cannot go on."""
+        if self is Protocol.COMPLETIONS:
+            return b"data: %b\n\ndata: [DONE]\n\n" % self.error_body(error)
+        if self is Protocol.MESSAGES:
+            return b"event: error\ndata: %b\n\n" % self.error_body(error)
+        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        response = {
+            "id": response_id or "",
+            "object": "response",
+            "status": "failed",
+            "output": [],
+            "error": {"code": code, "message": error.message},
+        }
+        event = {"type": "response.failed", "response": response}
+        return b"event: response.failed\ndata: %b\n\n" % msgspec.json.encode(event)
+
+
+class WorkerRefusal(ApiError):
+    """A worker's HTTP error."""
+
+    def __init__(self, status: int, body: bytes) -> None:
+        try:
+            parsed = msgspec.json.decode(body, type=_ErrorBody)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            parsed = _ErrorBody()
+        if isinstance(parsed.error, _Detail):
+            message = parsed.error.message
+        else:
+            said = parsed.error or parsed.message or parsed.detail
+            message = str(said or f"The worker answered HTTP {status}.")
+        super().__init__(status, message)
+        self._body, self._parsed = body, parsed
+
+    def body_for(self, protocol: Protocol) -> bytes:
+        """The worker's own bytes, where they have the protocol's shape already."""
+        has_shape = isinstance(self._parsed.error, _Detail) and (
+            protocol is not Protocol.MESSAGES or self._parsed.type == "error"
+        )
+        return self._body if has_shape else protocol.error_body(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    name: str
+    """The label in metrics."""
+    method: str
+    protocol: Protocol
+    generates: bool = False
+    """Whether a request is work for the engine, and so belongs to a session."""
+
+
+ENDPOINTS = {
+    "/v1/chat/completions": Endpoint("chat", "POST", Protocol.COMPLETIONS, generates=True),
+    "/v1/completions": Endpoint("completions", "POST", Protocol.COMPLETIONS, generates=True),
+    "/v1/responses": Endpoint("responses", "POST", Protocol.RESPONSES, generates=True),
+    "/v1/messages": Endpoint("messages", "POST", Protocol.MESSAGES, generates=True),
+    "/v1/messages/count_tokens": Endpoint("count_tokens", "POST", Protocol.MESSAGES),
+    "/v1/models": Endpoint("models", "GET", Protocol.COMPLETIONS),
+}
+RETRIEVE_RESPONSE = Endpoint("stored_response", "GET", Protocol.RESPONSES)
+CANCEL_RESPONSE = Endpoint("stored_response", "POST", Protocol.RESPONSES)

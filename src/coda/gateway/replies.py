@@ -1,0 +1,159 @@
+"""What a worker's answer says about its round: the tools called, the prompt's length, the end."""
+
+import re
+
+import msgspec
+
+from coda import wire
+from coda.gateway.protocols import Protocol
+
+# Only events with one of these are decoded, so a chunk of text costs a few substring searches.
+_MARKERS = {
+    Protocol.COMPLETIONS: (b'"name"', b'prompt_tokens"', b"[DONE]", b'"error"'),
+    Protocol.MESSAGES: (b'tool_use"', b'input_tokens"', b"message_stop"),
+    Protocol.RESPONSES: (b'"response":', b"output_item.done"),
+}
+_DATA_LINE = re.compile(rb"^data: ?(.*)", re.MULTILINE)
+_LAST_EVENTS = {"message_stop", "response.completed", "response.incomplete"}
+# The calls that the client runs. Others, such as `mcp_call`, end within the response.
+_NAMED_CALLS = {"tool_use", "function_call", "custom_tool_call"}
+_BUILT_IN_CALLS = {"local_shell_call", "shell_call", "apply_patch_call", "tool_search_call"}
+
+
+class _Item(msgspec.Struct, gc=False):
+    type: str = ""
+    name: str | None = None
+
+
+class _ToolCall(msgspec.Struct, gc=False):
+    index: int | None = None
+    function: _Item | None = None
+    custom: _Item | None = None
+
+
+class _ChatMessage(msgspec.Struct, gc=False):
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(msgspec.Struct, gc=False):
+    index: int = 0
+    delta: _ChatMessage | None = None
+    message: _ChatMessage | None = None
+
+
+class _Usage(msgspec.Struct, gc=False):
+    prompt_tokens: int | None = None
+    input_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Document(msgspec.Struct, gc=False):
+    """An event or a whole answer, of any of the protocols."""
+
+    type: str = ""
+    id: str | None = None
+    usage: _Usage | None = None
+    error: object = None
+    choices: list[_Choice] | None = None
+    content: list[_Item] | None = None
+    block: _Item | None = msgspec.field(default=None, name="content_block")
+    message: "_Document | str | None" = None
+    output: list[_Item] | None = None
+    item: _Item | None = None
+    response: "_Document | None" = None
+
+
+_decode = msgspec.json.Decoder(_Document).decode
+
+
+class Reply:
+    """Reads an answer as it passes. What it cannot understand it ignores."""
+
+    __slots__ = ("_failed", "_markers", "_tools", "has_ended", "prompt_tokens", "response_id")
+
+    def __init__(self, protocol: Protocol) -> None:
+        self.has_ended = False
+        """The model finished its turn, whether or not the client stays for the last byte."""
+        self.prompt_tokens = 0
+        self.response_id: str | None = None
+        self._markers = _MARKERS[protocol]
+        self._tools: dict[object, str] = {}
+        self._failed = False
+
+    @property
+    def tools(self) -> list[str]:
+        return list(self._tools.values())
+
+    def read_events(self, events: bytes) -> None:
+        for marker in self._markers:
+            if marker in events:
+                break
+        else:
+            return
+        for data in _DATA_LINE.findall(events):
+            if data.startswith(b"[DONE]"):
+                self.has_ended = not self._failed
+            else:
+                self._read(data)
+
+    def read_whole(self, body: bytes) -> None:
+        self._read(body)
+        self.has_ended = not self._failed
+
+    def _read(self, data: bytes) -> None:
+        try:
+            document = _decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return
+        self.has_ended |= document.type in _LAST_EVENTS
+        if isinstance(inner := document.response or document.message, _Document):
+            document = inner
+        self._failed |= bool(document.error)
+        self.response_id = self.response_id or document.id
+        if document.usage:
+            num_tokens = sum(filter(None, msgspec.structs.astuple(document.usage)))
+            self.prompt_tokens = max(self.prompt_tokens, num_tokens)
+        if document.output:
+            self._tools.clear()  # The finished response lists its items again.
+        for item in (*(document.output or document.content or ()), document.item, document.block):
+            if item and item.type in _NAMED_CALLS:
+                self._note(len(self._tools), item.name)
+            elif item and item.type in _BUILT_IN_CALLS:
+                self._note(len(self._tools), item.type.removesuffix("_call"))
+        for choice in document.choices or ():
+            message = choice.delta or choice.message
+            for position, call in enumerate((message and message.tool_calls) or ()):
+                if tool := call.function or call.custom:
+                    index = position if call.index is None else call.index
+                    self._note((choice.index, index), tool.name)
+
+    def _note(self, call: object, name: str | None) -> None:
+        """A streamed name may come in pieces, or again with each piece of the arguments."""
+        known = self._tools.get(call, "")
+        if name and name != known and (known or len(self._tools) < wire.MAX_TOOLS):
+            self._tools[call] = (known + name)[: wire.MAX_TOOL_NAME_CHARS]
+
+
+class EventSplitter:
+    """Cuts a stream between events, so that a heartbeat or an error never lands inside one."""
+
+    __slots__ = ("pending",)
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that `data` completes."""
+        pending = self.pending
+        if not pending and data.endswith(b"\n\n"):
+            return data
+        start = max(len(pending) - 2, 0)
+        pending += data
+        end = 0
+        for blank_line in (b"\n\n", b"\n\r\n"):
+            if (found := pending.rfind(blank_line, start)) >= 0:
+                end = max(end, found + len(blank_line))
+        events = bytes(pending[:end])
+        del pending[:end]
+        return events

@@ -1,0 +1,135 @@
+"""A model's turn, written the way vLLM writes it in each protocol."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+
+CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+COMPLETIONS = "/v1/completions"
+APIS = (CHAT, MESSAGES, RESPONSES)
+DONE = b"data: [DONE]\n\n"
+
+
+def event(data, named=True):
+    name = f"event: {data['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(data, ensure_ascii=False, separators=(',', ':'))}\n\n".encode()
+
+
+def chat_chunk(delta, finish_reason=None, **extra):
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock"}
+    return event({**head, "choices": [choice], **extra}, named=False)
+
+
+@dataclass
+class Turn:
+    text: str = "Done."
+    tools: list[tuple[str, dict]] = field(default_factory=list)
+    prompt_tokens: int = 0
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def whole(self, path):
+        return {MESSAGES: self._message, RESPONSES: self._response}.get(path, self._chat)()
+
+    def events(self, path):
+        writers = {MESSAGES: self._message_events, RESPONSES: self._response_events}
+        return list(writers.get(path, self._chat_events)())
+
+    def _calls(self):
+        return [(f"call_{self.id}_{i}", name, args) for i, (name, args) in enumerate(self.tools)]
+
+    def _chat(self):
+        calls = [
+            {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(a)}}
+            for id, name, a in self._calls()
+        ]
+        message = {"role": "assistant", "content": self.text, "tool_calls": calls}
+        reason = "tool_calls" if calls else "stop"
+        num_tokens = self.prompt_tokens
+        return {
+            "id": f"chatcmpl-{self.id}",
+            "object": "chat.completion",
+            "created": 1,
+            "model": "mock",
+            "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+            "usage": {
+                "prompt_tokens": num_tokens,
+                "completion_tokens": 1,
+                "total_tokens": num_tokens + 1,
+            },
+        }
+
+    def _chat_events(self):
+        whole = self._chat()
+        choice = whole["choices"][0]
+        yield chat_chunk({"role": "assistant", "content": ""})
+        yield chat_chunk({"content": self.text, "tool_calls": []})
+        for index, call in enumerate(choice["message"]["tool_calls"]):
+            name, arguments = call["function"].values()
+            opening = {**call, "index": index, "function": {"name": name, "arguments": ""}}
+            yield chat_chunk({"tool_calls": [opening]})
+            yield chat_chunk(
+                {"tool_calls": [{"index": index, "function": {"arguments": arguments}}]}
+            )
+        yield chat_chunk({}, choice["finish_reason"], usage=whole["usage"])
+        yield DONE
+
+    def _message(self):
+        uses = [{"type": "tool_use", "id": i, "name": n, "input": a} for i, n, a in self._calls()]
+        return {
+            "id": f"msg_{self.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": "mock",
+            "content": [{"type": "text", "text": self.text}, *uses],
+            "stop_reason": "tool_use" if uses else "end_turn",
+            "usage": {"input_tokens": self.prompt_tokens, "output_tokens": 1},
+        }
+
+    def _message_events(self):
+        whole = self._message()
+        opening = {**whole, "content": [], "stop_reason": None}
+        yield event({"type": "message_start", "message": opening})
+        for index, block in enumerate(whole["content"]):
+            if block["type"] == "text":
+                empty, delta = {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
+            else:
+                empty = {**block, "input": {}}
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+            yield event({"type": "content_block_start", "index": index, "content_block": empty})
+            yield event({"type": "content_block_delta", "index": index, "delta": delta})
+            yield event({"type": "content_block_stop", "index": index})
+        delta = {"stop_reason": whole["stop_reason"]}
+        yield event({"type": "message_delta", "delta": delta, "usage": whole["usage"]})
+        yield event({"type": "message_stop"})
+
+    def _response(self):
+        text = {"type": "output_text", "text": self.text, "annotations": []}
+        output = [
+            {"type": "message", "id": f"msg_{self.id}", "role": "assistant", "content": [text]}
+        ]
+        for id, name, arguments in self._calls():
+            call = {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name}
+            output.append({**call, "arguments": json.dumps(arguments)})
+        num_tokens = self.prompt_tokens
+        return {
+            "id": f"resp_{self.id}",
+            "object": "response",
+            "model": "mock",
+            "status": "completed",
+            "output": output,
+            "usage": {
+                "input_tokens": num_tokens,
+                "output_tokens": 1,
+                "total_tokens": num_tokens + 1,
+            },
+        }
+
+    def _response_events(self):
+        whole = self._response()
+        opening = {**whole, "status": "in_progress", "output": [], "usage": None}
+        yield event({"type": "response.created", "response": opening})
+        for index, item in enumerate(whole["output"]):
+            yield event({"type": "response.output_item.added", "output_index": index, "item": item})
+            yield event({"type": "response.output_item.done", "output_index": index, "item": item})
+        yield event({"type": "response.completed", "response": whole})

@@ -1,0 +1,242 @@
+"""Scripted workers on real sockets, and a gateway before them."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import uuid
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import aiohttp
+import msgspec
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from coda import wire
+from coda.gateway.config import GatewayConfig, Timing
+from coda.gateway.server import serve
+from tests.gateway.answers import CHAT, MESSAGES, RESPONSES, Turn
+
+QUICK = Timing(probe_interval_s=0.05, snapshot_interval_s=0.02, drain_timeout_s=0)
+TOOLS = [{"type": "function", "name": "bash"}]
+TRIAL_PROMPT = "1"
+
+
+async def until(condition, timeout_s=20):
+    async with asyncio.timeout(timeout_s):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def conversation(path, *turns, system="Be brief.", **extra):
+    """A request in which the user and the model spoke by turns."""
+    roles = itertools.cycle(("user", "assistant"))
+    messages = [{"role": next(roles), "content": text} for text in turns or ["Hello"]]
+    if path == MESSAGES:
+        body = {"system": system, "messages": messages, "max_tokens": 16}
+    elif path == RESPONSES:
+        body = {"instructions": system, "input": messages}
+    else:
+        body = {"messages": [{"role": "system", "content": system}, *messages]}
+    return {"model": "mock", "tools": TOOLS, **body, **extra}
+
+
+@dataclass
+class Seen:
+    """A request as a worker received it."""
+
+    request: web.BaseRequest
+    body: bytes
+    worker: "MockWorker"
+    is_open: bool = True
+
+    @cached_property
+    def json(self):
+        return json.loads(self.body or b"{}")
+
+    @property
+    def session(self):
+        return self.request.headers.get(wire.SESSION_HEADER)
+
+    async def stream(self, *pieces):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(self.request)
+        for piece in pieces:
+            await response.write(piece)
+        return response
+
+    async def answer(self, turn=None):
+        turn = turn or Turn()
+        if self.json.get("stream"):
+            return await self.stream(*turn.events(self.request.path))
+        return web.json_response(turn.whole(self.request.path))
+
+
+async def hang(seen):
+    await asyncio.Event().wait()
+
+
+async def hang_after_headers(seen):
+    await seen.stream()
+    await hang(seen)
+
+
+async def hang_mid_stream(seen):
+    await seen.stream(Turn().events(seen.request.path)[0])
+    await hang(seen)
+
+
+async def drop_connection(seen):
+    seen.request.transport.abort()
+    await hang(seen)
+
+
+@dataclass(eq=False)
+class MockWorker:
+    """Plain vLLM, or one of Coda's workers where `snapshot` holds the fields to publish."""
+
+    snapshot: dict | None = None
+    script: object = Seen.answer
+    port: int = 0
+    window: int = 131_072
+    health: int = 200
+    is_frozen: bool = False
+    metrics: object = None
+    seen: list[Seen] = field(default_factory=list)
+    round_ends: list[wire.RoundEnd] = field(default_factory=list)
+    num_probes: int = 0
+    num_snapshots: int = 0
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def num_open(self):
+        return sum(seen.is_open for seen in self.seen)
+
+    async def start(self):
+        self._boot_id = uuid.uuid4().hex
+        self._server = web.Server(self._handle, handler_cancellation=True)
+        loop = asyncio.get_running_loop()
+        self._listener = await loop.create_server(
+            self._server, "127.0.0.1", self.port, backlog=4096
+        )
+        self.port = self._listener.sockets[0].getsockname()[1]
+
+    async def kill(self):
+        self._listener.close()
+        for connection in self._server.connections:
+            if connection.transport:
+                connection.transport.abort()
+        await asyncio.sleep(0)
+
+    async def published(self):
+        """Returns once the gateway holds a snapshot that it asked for after this call."""
+        goal = self.num_snapshots + 3
+        await until(lambda: self.num_snapshots >= goal)
+
+    async def _handle(self, request):
+        if self.is_frozen:
+            await hang(None)
+        body = await request.content.read()
+        is_coda = self.snapshot is not None
+        if request.path == "/health":
+            self.num_probes += 1
+            return web.Response(status=self.health)
+        if request.path == "/metrics" and self.metrics:
+            return web.Response(text=self.metrics())
+        if request.path == wire.SNAPSHOT_PATH and is_coda:
+            self.num_snapshots += 1
+            fields = {"boot_id": self._boot_id, "num_running": self.num_open, **self.snapshot}
+            snapshot = wire.Snapshot(sequence=self.num_snapshots, **fields)
+            return web.Response(body=msgspec.json.encode(snapshot))
+        if request.path == wire.ROUND_ENDS_PATH and is_coda:
+            self.round_ends += msgspec.json.decode(body, type=list[wire.RoundEnd])
+            return web.Response(status=204)
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "mock", "max_model_len": self.window}]})
+        if request.path == "/v1/messages/count_tokens":
+            return web.json_response({"input_tokens": len(body) // 4})
+        if request.path in ("/metrics", wire.SNAPSHOT_PATH):
+            return web.json_response({"detail": "Not Found"}, status=404)
+        seen = Seen(request, body, self)
+        self.seen.append(seen)
+        try:
+            return await self.script(seen)
+        finally:
+            seen.is_open = False
+
+
+class Rig:
+    def __init__(self, gateway, workers, client):
+        self.gateway, self.workers, self.client = gateway, workers, client
+        self.url = gateway.url
+
+    @property
+    def loads(self):
+        return [worker.load for worker in self.gateway.workers]
+
+    @property
+    def available(self):
+        return [worker.available for worker in self.gateway.workers]
+
+    def script(self, script):
+        for worker in self.workers:
+            worker.script = script
+
+    async def post(self, path=CHAT, body=None, session=None, headers=None):
+        """Returns at the response's headers."""
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        if session:
+            headers["x-session-id"] = session
+        body = conversation(path) if body is None else body
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        return await self.client.post(
+            self.url + path, data=aiohttp.BytesPayload(data), headers=headers
+        )
+
+    async def round(self, *args, **kwargs):
+        """One whole successful exchange, as its worker saw it."""
+        counts = [len(worker.seen) for worker in self.workers]
+        response = await self.post(*args, **kwargs)
+        text = await response.text()
+        assert response.status == 200, text
+        (seen,) = [s for w, n in zip(self.workers, counts, strict=True) for s in w.seen[n:]]
+        return seen
+
+    async def metric(self, name, **labels):
+        text = await (await self.client.get(self.url + "/metrics")).text()
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name.removeprefix("coda_gateway_") == name
+            and labels.items() <= sample.labels.items()
+        )
+
+
+@contextlib.asynccontextmanager
+async def rig_of(workers=2, *, timing=None, **config):
+    """`workers` is a number of plain vLLM servers, or a list. `timing` holds changes to QUICK."""
+    if isinstance(workers, int):
+        workers = [MockWorker() for _ in range(workers)]
+    async with contextlib.AsyncExitStack() as stack:
+        for worker in workers:
+            await worker.start()
+            stack.push_async_callback(worker.kill)
+        urls = [worker.url for worker in workers]
+        timing = replace(QUICK, **(timing or {}))
+        gateway = await stack.enter_async_context(
+            serve(GatewayConfig(workers=urls, port=0, timing=timing, **config))
+        )
+        client = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=60)
+        )
+        await stack.enter_async_context(client)
+        await until(lambda: all(worker.available for worker in gateway.workers))
+        for worker in workers:
+            if worker.snapshot is not None:
+                await worker.published()
+        yield Rig(gateway, workers, client)
