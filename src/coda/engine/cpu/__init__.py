@@ -1,0 +1,1 @@
+"""A vLLM platform for machines without a GPU, on the official wheel."""
