@@ -1,8 +1,10 @@
 """Presets, and the settings that a worker is started with."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from pathlib import Path
 
 from coda.errors import UserError
 
@@ -28,6 +30,7 @@ class PrefillCost(StrEnum):
 class Reclaim(StrEnum):
     LRU = "lru"
     TOOL_AWARE = "tool-aware"
+    SESSION_AWARE = "session-aware"
 
 
 class Attention(StrEnum):
@@ -47,6 +50,7 @@ class Policy:
     tau_ms: float = 5_000
     max_wait_ms: float = 20_000
     reclaim: Reclaim = Reclaim.LRU
+    prefetch: bool = False
     attention: Attention = Attention.WHOLE
 
 
@@ -65,7 +69,13 @@ PRESETS = {
         routing=Routing.SESSION, admission=Admission.FEWEST_BLOCKS, reclaim=Reclaim.TOOL_AWARE
     ),
     "paper": _PAPER,
-    "coda": replace(_PAPER, prefill_cost=PrefillCost.CONTEXT, attention=Attention.AUTO),
+    "coda": replace(
+        _PAPER,
+        prefill_cost=PrefillCost.CONTEXT,
+        reclaim=Reclaim.SESSION_AWARE,
+        prefetch=True,
+        attention=Attention.AUTO,
+    ),
 }
 DEFAULT_PRESET = "coda"
 
@@ -83,6 +93,14 @@ class WorkerSettings:
     policy: Policy = PRESETS[DEFAULT_PRESET]
     profile_path: str | None = None
     """None looks the configuration up among the stored profiles."""
+    use_profile: bool = True
+    """False while profiling, which must work although the stored profile is damaged."""
+
+
+def home() -> Path:
+    """Where profiles and logs are kept."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("CODA_HOME") or Path(cache, "coda"))
 
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)

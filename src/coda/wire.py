@@ -19,6 +19,9 @@ MAX_TOOL_NAME_CHARS = 128
 WORKER_KEY_VARIABLE = "CODA_WORKER_KEY"
 """Where set, a worker demands this Bearer key on every route but `/health`."""
 
+LOG_MARK = "[coda]"
+"""Sets Coda's lines apart from vLLM's in a worker's log."""
+
 SNAPSHOT_PATH = "/coda/snapshot"
 """GET: a `Snapshot`. Unmodified vLLM answers 404."""
 ROUND_ENDS_PATH = "/coda/round-ends"

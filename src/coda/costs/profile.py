@@ -1,0 +1,82 @@
+"""The profile file: one configuration's measured costs."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from coda.costs.attention import AttentionProfile
+from coda.costs.curve import Curve
+from coda.costs.state import PrefillCosts
+from coda.errors import UserError
+
+FORMAT = "coda-profile"
+VERSION = 1
+MAX_BYTES = 16 << 20
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile:
+    format: str = FORMAT
+    version: int = VERSION
+    configuration: dict[str, str]
+    """All that the costs depend on. The profile holds for no other."""
+    prefill: PrefillCosts
+    restore: Curve | None = None
+    """None if measured with no DRAM tier."""
+    load: Curve | None = None
+    """None if measured with no disk tier."""
+    attention: AttentionProfile | None = None
+
+    def differences(self, configuration: Mapping[str, str]) -> list[str]:
+        return [
+            f"{name} is {configuration.get(name)}, not {self.configuration.get(name)}"
+            for name in sorted({*configuration, *self.configuration})
+            if configuration.get(name) != self.configuration.get(name)
+        ]
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+def stored_path(directory: Path, configuration: Mapping[str, str]) -> Path:
+    digest = hashlib.sha256(msgspec.json.encode(configuration, order="sorted")).hexdigest()
+    model = re.sub(r"[^\w.-]", "_", Path(configuration["model"]).name)[:80]
+    return directory / f"{model}-{digest[:12]}.json"
+
+
+def read(path: Path) -> Profile:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
+        text = data.decode("utf-8-sig")
+        header = msgspec.json.decode(text, type=_Header)
+        if header.format != FORMAT or header.version < 1:
+            raise ValueError("it is not a Coda profile")
+        if header.version > VERSION:
+            raise UserError(f"The profile {path} has version {header.version}. Upgrade Coda.")
+        return msgspec.json.decode(text, type=Profile)
+    except OSError as error:
+        raise UserError(f"Cannot read the profile {path}: {error.strerror}.") from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise UserError(
+            f"The profile {path} is damaged: {error}. Delete it, or run `coda profile` again."
+        ) from None
+
+
+def write(profile: Profile, path: Path) -> None:
+    """Replace the file in one step, so that a starting worker never reads half of it."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write the profile {path}: {error.strerror}.") from None
