@@ -1,0 +1,122 @@
+"""What Coda reads from vLLM's configuration: its own settings, the profile, the KV fingerprint."""
+
+import hashlib
+import os
+import platform
+import uuid
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from coda.costs import profile as profiles
+from coda.costs.profile import Profile
+from coda.errors import UserError
+from coda.settings import Policy, WorkerSettings, home
+
+
+def worker_settings(config: VllmConfig) -> WorkerSettings:
+    """An engine that Coda did not start behaves as stock vLLM."""
+    extra = config.additional_config
+    if not isinstance(extra, dict) or "coda" not in extra:
+        return WorkerSettings(policy=Policy())
+    return msgspec.convert(extra["coda"], WorkerSettings)
+
+
+def configuration(config: VllmConfig) -> dict[str, str]:
+    """All that a profile depends on. It reads the same at every stage of start-up."""
+    cache, parallel = config.cache_config, config.parallel_config
+    facts = {
+        **_model_identity(config),
+        "block_size": cache.block_size if cache.user_specified_block_size else "auto",
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+        "parallelism": f"tp{parallel.tensor_parallel_size} pp{parallel.pipeline_parallel_size}",
+        "device": _device_name(),
+        "vllm": version("vllm"),
+    }
+    return {name: str(value) for name, value in facts.items()}
+
+
+def profile_path(config: VllmConfig) -> Path:
+    if chosen := worker_settings(config).profile_path:
+        return Path(chosen)
+    return profiles.stored_path(home() / "profiles", configuration(config))
+
+
+def load_profile(config: VllmConfig) -> Profile | None:
+    """This configuration's profile, if it has one. A damaged or foreign one is an error."""
+    settings, path = worker_settings(config), profile_path(config)
+    if not (settings.use_profile and (settings.profile_path or path.exists())):
+        return None
+    profile = profiles.read(path)
+    if differences := profile.differences(configuration(config)):
+        raise UserError(
+            f"The profile {path} is of another configuration: {'; '.join(differences)}. "
+            "Run `coda profile` with the flags that you serve with."
+        )
+    return profile
+
+
+def kv_fingerprint(config: VllmConfig, layout: object) -> str:
+    """Equal only for engines that compute the same KV and lay it out in the same bytes."""
+    model, parallel = config.model_config, config.parallel_config
+    facts = {
+        **_model_identity(config),
+        "weights": _weights(config),
+        "hf_config": model.hf_config.to_json_string(use_diff=False),
+        "layout": layout,
+        "parallelism": (
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.decode_context_parallel_size,
+            parallel.prefill_context_parallel_size,
+        ),
+        "draft": config.speculative_config and config.speculative_config.model,
+        "device": current_platform.device_type,
+        # An adapter's files can change under the name that its blocks are hashed with.
+        "adapters": config.lora_config and uuid.uuid4().hex,
+    }
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _model_identity(config: VllmConfig) -> dict[str, object]:
+    model = config.model_config
+    local = Path(model.model)
+    return {
+        "model": local.resolve() if local.exists() else model.model,
+        "revision": model.revision or "default",
+        "dtype": model.dtype,
+        "quantization": model.quantization or "none",
+        "kv_cache_dtype": config.cache_config.cache_dtype,
+    }
+
+
+def _weights(config: VllmConfig) -> object:
+    """Changes when the weights do, also under one name and revision."""
+    from huggingface_hub import try_to_load_from_cache
+
+    model, load = config.model_config, config.load_config
+    if load.load_format == "dummy":
+        return "dummy", model.seed
+    local = Path(model.model)
+    if local.exists():
+        files = sorted(local.iterdir()) if local.is_dir() else [local]
+        stats = [(file.name, file.stat()) for file in files if file.is_file()]
+        return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+    with suppress(ValueError):  # Not a name on the hub.
+        for cache_dir in (load.download_dir, None):
+            cached = try_to_load_from_cache(model.model, "config.json", cache_dir, model.revision)
+            if isinstance(cached, str):
+                return Path(cached).parent.name  # The commit.
+    return uuid.uuid4().hex  # Unknown, so never reused.
+
+
+def _device_name() -> str:
+    if not current_platform.is_cpu():
+        return str(current_platform.get_device_name())
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores"

@@ -1,0 +1,154 @@
+"""Measures a configuration's costs on the real engine, in this process."""
+
+import os
+import random
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+
+from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.request import Request, RequestStatus
+
+from coda.costs.curve import Curve
+from coda.costs.profile import Profile
+from coda.costs.state import PrefillCosts
+from coda.engine.attention.profiler import profile_attention
+from coda.engine.config import configuration, profile_path
+from coda.errors import UserError
+
+MAX_TOKENS = 131_072
+SMALLEST_PREFILL = 16
+NEW_TOKENS_ON_CONTEXT = (16, 256, 2048)
+POLL_S = 1e-4
+
+
+def in_process_engine(args: Namespace) -> LLMEngine:
+    """With the defaults of a server, so that it has the configuration that serving will have."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    return LLMEngine.from_engine_args(
+        EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
+    )
+
+
+class Profiler:
+    def __init__(self, engine: LLMEngine, quick: bool, report: Callable[[str], None]) -> None:
+        self._engine, self._quick, self._report = engine, quick, report
+        self._config = engine.vllm_config
+        self._scheduler = engine.engine_core.engine_core.scheduler
+        self._random, self._ids = random.Random(), count()
+        self._long_ms = 300 if quick else 8_000  # No longer prefill is tried after one this slow.
+
+    @property
+    def default_path(self) -> Path:
+        return profile_path(self._config)
+
+    def run(self) -> Profile:
+        self._prefill_ms(self._tokens(SMALLEST_PREFILL * 4))  # Warm-up.
+        samples, context = self._cold_prefills()
+        samples += self._warm_prefills(context)
+        tiers = self._scheduler.tiers
+        restore = load = None
+        if tiers:
+            self._report("Restoring from DRAM")
+            restore = self._transfer_curve(context, from_disk=False)
+        if tiers and tiers.disk:
+            self._report("Loading from disk")
+            load = self._transfer_curve(context, from_disk=True)
+        self._report("Decode attention")
+        attention, *_ = self._engine.collective_rpc(profile_attention, args=(self._quick,))
+        return Profile(
+            configuration=configuration(self._config),
+            prefill=PrefillCosts.fit(samples),
+            restore=restore,
+            load=load,
+            attention=attention,
+        )
+
+    def _cold_prefills(self) -> tuple[list[tuple[int, int, float]], list[int]]:
+        """Doubling sizes on an empty context. Also returns the longest prompt, now cached."""
+        model_len, block_size = self._config.model_config.max_model_len, self._scheduler.block_size
+        if model_len < 4 * block_size:
+            raise UserError(f"Profiling needs a --max-model-len of {4 * block_size} or more.")
+        samples, size, longest = [], SMALLEST_PREFILL, min(MAX_TOKENS, model_len * 3 // 4)
+        while True:
+            self._report(f"Prefill of {size:,} tokens")
+            for _ in self._repeats():
+                prompt = self._tokens(size)
+                samples.append((size, 0, self._prefill_ms(prompt)))
+            if size == longest or (samples[-1][2] > self._long_ms and size >= 2 * block_size):
+                return samples, prompt
+            size = min(2 * size, longest)
+
+    def _warm_prefills(self, context: list[int]) -> list[tuple[int, int, float]]:
+        block_size, samples = self._scheduler.block_size, []
+        room = self._config.model_config.max_model_len - len(context) - 1
+        sizes = sorted({min(size, room, len(context) // 2) for size in NEW_TOKENS_ON_CONTEXT})
+        for length in (len(context), len(context) // 2):
+            length -= length % block_size
+            for size in sizes:
+                self._report(f"Prefill of {size:,} tokens after {length:,}")
+                for _ in self._repeats():
+                    self._prefill_ms([*context[:length], 0])  # Back into the cache, if it left.
+                    prompt = context[:length] + self._tokens(size)
+                    samples.append((size, length, self._prefill_ms(prompt)))
+        return samples
+
+    def _transfer_curve(self, context: list[int], *, from_disk: bool) -> Curve | None:
+        """From a request's arrival until its KV has made the step up, bookkeeping included."""
+        tiers, samples = self._scheduler.tiers, []
+        num_chunks = min(len(context), tiers.dram_tokens // 2) // tiers.chunk_tokens
+        while num_chunks:
+            prompt = [*context[: num_chunks * tiers.chunk_tokens], 0]
+            for _ in range(3):
+                self._prefill_ms(prompt)
+                self._engine.engine_core.reset_prefix_cache(False, from_disk)
+                request = self._submit(prompt)
+                started = time.perf_counter()
+                while request.status is RequestStatus.WAITING:
+                    self._step()
+                was_loaded = request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
+                num_bytes = request.num_computed_tokens // tiers.chunk_tokens * tiers.chunk_bytes
+                while not from_disk and tiers.queued_restore_bytes:
+                    self._step()
+                if was_loaded:
+                    samples.append((num_bytes, (time.perf_counter() - started) * 1e3))
+                self._drain()
+            num_chunks //= 2
+        return Curve.fit(samples) if samples else None
+
+    def _repeats(self) -> Iterator[int]:
+        """Three times, or as often as fits the time for one size."""
+        deadline = time.perf_counter() + self._long_ms / 2e3
+        for repeat in range(3):
+            yield repeat
+            if time.perf_counter() > deadline:
+                return
+
+    def _prefill_ms(self, prompt: list[int]) -> float:
+        request = self._submit(prompt)
+        started = time.perf_counter()
+        while not request.is_finished():
+            self._engine.step()
+        elapsed_ms = (time.perf_counter() - started) * 1e3
+        self._drain()
+        return elapsed_ms
+
+    def _submit(self, prompt: list[int]) -> Request:
+        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        self._engine.add_request(str(next(self._ids)), {"prompt_token_ids": prompt}, params)
+        return next(reversed(self._scheduler.requests.values()))
+
+    def _step(self) -> None:
+        self._engine.step()
+        time.sleep(POLL_S)  # Copying threads need the GIL now and then.
+
+    def _drain(self) -> None:
+        while self._scheduler.has_requests():
+            self._step()
+
+    def _tokens(self, size: int) -> list[int]:
+        vocabulary = self._config.model_config.get_vocab_size()
+        return self._random.choices(range(1, vocabulary // 2), k=size)

@@ -1,0 +1,78 @@
+"""Where a context's KV lies, found without changing anything and without walking its hashes.
+
+Each block's hash covers all the blocks before it, and every tier evicts from a context's tail, so
+what a tier holds of a context is one run. Its end is found by bisection; between two steps it
+rarely moves, so the previous end is tried first. Where a run has a gap (a damaged file, a shared
+prefix evicted before its tail) the answer can be too long. That misprices a request, no more:
+vLLM makes its own lookup for the one that it admits.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+
+from vllm.v1.core.block_pool import BlockPool
+
+from coda.engine.tiers.stack import Tiers
+from coda.policy.admission import Prefix
+
+_GROUP = bytes(4)  # Keys end in their KV cache group, and there is only group 0.
+
+
+def run_end(holds: Callable[[int], bool], start: int, stop: int, guess: int) -> int:
+    """The first index from `start` that does not hold, or `stop`."""
+    if start >= stop or not holds(start):
+        return start
+    if start < guess <= stop and holds(guess - 1) and (guess == stop or not holds(guess)):
+        return guess
+    return bisect_left(range(stop), True, start + 1, key=lambda i: not holds(i))
+
+
+class Residency:
+    """For layouts with one KV cache group of full attention, hashed a block at a time."""
+
+    def __init__(self, pool: BlockPool, block_size: int, tiers: Tiers | None) -> None:
+        self._find = pool.cached_block_hash_to_block.get_one_block
+        self._block_size, self._tiers = block_size, tiers
+
+    def num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
+        """Blocks of the prefix that other requests hold already, and so need no room."""
+        find = self._find
+
+        def in_use(i: int) -> bool:
+            block = find(hashes[i] + _GROUP)
+            return block is not None and block.ref_cnt > 0
+
+        return run_end(in_use, 0, min(len(hashes), num_tokens // self._block_size), guess)
+
+    def locate(self, hashes: Sequence[bytes], num_tokens: int, guess: Prefix) -> Prefix:
+        """The reusable part of the first `num_tokens` tokens."""
+        find, size, tiers = self._find, self._block_size, self._tiers
+        stop = min(len(hashes), num_tokens // size)
+        gpu = size * run_end(
+            lambda i: find(hashes[i] + _GROUP) is not None, 0, stop, guess.gpu // size
+        )
+        if tiers is None:
+            return Prefix(gpu)
+        chunk, dram, peers, disk = tiers.chunk_tokens, tiers.dram.chunks, tiers.peers, tiers.disk
+        step = chunk // size
+        if gpu // chunk >= stop // step:
+            return Prefix(gpu)
+
+        def in_dram(i: int) -> bool:
+            return hashes[i * step + step - 1] + _GROUP in dram
+
+        def in_memory(i: int) -> bool:
+            key = hashes[i * step + step - 1] + _GROUP
+            return key in dram or (peers is not None and peers.holds(key))
+
+        def anywhere(i: int) -> bool:
+            key = hashes[i * step + step - 1] + _GROUP
+            return in_memory(i) or (disk is not None and key in disk.store)
+
+        runs, end, guessed_end = [gpu], gpu, guess.gpu
+        for holds, guessed in zip((in_dram, in_memory, anywhere), guess[1:], strict=True):
+            guessed_end += guessed
+            further = chunk * run_end(holds, end // chunk, stop // step, guessed_end // chunk)
+            runs.append(max(0, further - end))
+            end += runs[-1]
+        return Prefix(*runs)

@@ -1,0 +1,105 @@
+"""What a worker knows of its sessions: their latest context, and what they are doing."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+
+from coda.engine.guard import Guard
+from coda.policy.idle import IdlePredictor
+from coda.policy.reclaim import Ownership, Session, SessionAware, ToolAware
+from coda.settings import Reclaim
+
+MAX_SESSIONS = 4096
+MAX_BLOCK_HASHES = 1 << 21
+"""About 170 MB; at 16 tokens a block, 335 contexts of 100,000 tokens."""
+
+
+class Sessions:
+    """Past either limit, the sessions idle longest are forgotten; their KV then ages by LRU."""
+
+    def __init__(self, reclaim: Reclaim, now_ms: Callable[[], float], guard: Guard) -> None:
+        self.now_ms, self.guard = now_ms, guard
+        self._is_aware = reclaim is Reclaim.SESSION_AWARE
+        self._predictor = IdlePredictor()
+        self._policy = (SessionAware if self._is_aware else ToolAware)(self._predictor.remaining_ms)
+        self._ownerships: list[Ownership] = []
+        self._sessions: dict[tuple[bool, str], Session] = {}  # By (is named, key); oldest first.
+        self._by_request: dict[str, Session] = {}
+        self._sizes: dict[Session, int] = {}
+        self._num_hashes = 0
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def track(self) -> Ownership:
+        """A tier's record of owners, which follows the sessions from now on."""
+        self._ownerships.append(Ownership(self._policy))
+        return self._ownerships[-1]
+
+    def of(self, request_id: str) -> Session | None:
+        return self._by_request.get(request_id)
+
+    def named(self) -> Iterator[tuple[str, Session]]:
+        """Most recently active first."""
+        return ((key, s) for (is_named, key), s in reversed(self._sessions.items()) if is_named)
+
+    def arrive(
+        self, request_id: str, key: str | None, block_hashes: Sequence[bytes]
+    ) -> tuple[Sequence[bytes], int]:
+        """A request with no key is a session of its own. `block_hashes` grows as it decodes.
+
+        Returns the context that this one replaces, and how many hashes the two share.
+        """
+        now_ms, name = self.now_ms(), (bool(key), key or request_id)
+        session = self._sessions[name] = self._sessions.pop(name, None) or Session(now_ms)
+        # Requests that overlap in time are branches, and replace nothing.
+        previous = session.block_hashes if session.is_idle else ()
+        shared = bisect_left(
+            range(min(len(previous), len(block_hashes))),
+            True,
+            key=lambda i: previous[i] != block_hashes[i],
+        )
+        if replaced := set(previous[shared:]):
+            for ownership in self._ownerships:
+                ownership.disown(session, replaced, evict_first=self._is_aware)
+        if self._is_aware and session.tools is not None:
+            self._predictor.observe(session.tools, max(0.0, now_ms - session.since_ms))
+        session.since_ms, session.block_hashes, session.tools = now_ms, block_hashes, None
+        session.waiting.add(request_id)
+        self._by_request[request_id] = session
+        self._bound(session)
+        return previous, shared
+
+    def start(self, request_id: str) -> None:
+        if session := self.of(request_id):
+            session.waiting.discard(request_id)
+            session.running.add(request_id)
+
+    def preempt(self, request_id: str) -> None:
+        if (session := self.of(request_id)) and request_id in session.running:
+            session.running.remove(request_id)
+            session.waiting.add(request_id)
+
+    def finish(self, request_id: str) -> None:
+        if session := self._by_request.pop(request_id, None):
+            session.waiting.discard(request_id)
+            session.running.discard(request_id)
+            session.since_ms = self.now_ms()
+            self._bound(session)
+
+    def end_round(self, key: str, tools: Sequence[str]) -> None:
+        """A report that the next request has overtaken is dropped."""
+        session = self._sessions.get((True, key))
+        if session is not None and session.is_idle:
+            session.tools = tuple(tools)
+
+    def _bound(self, changed: Session) -> None:
+        self._num_hashes += len(changed.block_hashes) - self._sizes.get(changed, 0)
+        self._sizes[changed] = len(changed.block_hashes)
+        while len(self._sessions) > MAX_SESSIONS or self._num_hashes > MAX_BLOCK_HASHES:
+            name = next((name for name, s in self._sessions.items() if s.is_idle), None)
+            if name is None:
+                break
+            session = self._sessions.pop(name)
+            self._num_hashes -= self._sizes.pop(session)
+            for ownership in self._ownerships:
+                ownership.drop(session)

@@ -1,0 +1,208 @@
+"""The disk tier's files: checksummed, capped in size, and shared by a host's workers.
+
+Format 1: `DIR/coda-kv-v1/NAME.kv` holds one chunk. NAME is the SHA-256 of the engine's KV
+fingerprint and the chunk's key. The file is a 4,096-byte header, then the chunk. The header holds
+`CODAKV01` and, little-endian, the XXH3-64 of NAME and the chunk. A file's modification time is
+its place in the order of eviction.
+
+The folder is the only truth. `usage` counts its bytes so that a write need not list it; it grows
+before a file appears and shrinks after one is gone, so a crash can only leave it too high.
+"""
+
+import errno
+import fcntl
+import hashlib
+import mmap
+import os
+import re
+import struct
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import xxhash
+
+from coda.engine.log import logger
+from coda.errors import UserError
+
+FOLDER = "coda-kv-v1"
+MAGIC = b"CODAKV01"
+HEADER_BYTES = 4096
+FOLDER_BYTES = 16 << 10
+ENTRY_BYTES = 256
+"""Charged to each file for its place in the folder."""
+LOG_INTERVAL_S = 60
+
+_OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
+_HEADER = struct.Struct("<8sQ")
+_USAGE = struct.Struct("<qq")  # The count, and its complement as a check.
+
+
+class DiskStore:
+    """`read` and `in` are safe on any thread; everything else belongs to one writing thread.
+
+    No method raises for a fault of the disk. Buffers must be aligned to pages.
+    """
+
+    def __init__(self, directory: Path, max_bytes: int, fingerprint: str) -> None:
+        self._folder = directory / FOLDER
+        self._max_bytes, self._fingerprint = max_bytes, fingerprint.encode()
+        self._victims: list[tuple[int, str]] = []  # Stamp and name; the next to go is last.
+        self._logged_at: dict[str, float] = {}
+        self._direct = os.O_DIRECT  # The page cache would be a second, uncounted DRAM tier.
+        try:
+            self._create_folder()
+            with self._ledger() as ledger:
+                self._make_room(ledger, self._scan(), 0)
+        except OSError as error:
+            raise UserError(f"Cannot use --disk {directory}: {error.strerror}.") from None
+
+    def __contains__(self, key: bytes) -> bool:
+        return os.access(f"{self._folder}/{self._name(key)}.kv", os.F_OK)
+
+    def read(self, key: bytes, target: memoryview) -> bool:
+        name = self._name(key)
+        path = self._folder / f"{name}.kv"
+        header = mmap.mmap(-1, HEADER_BYTES)
+        try:
+            with self._open(path, os.O_RDONLY) as fd:
+                whole = os.readv(fd, [header, target]) == HEADER_BYTES + len(target)
+            if whole and _HEADER.unpack_from(header) == (MAGIC, _checksum(name, target)):
+                return True
+            self._report("damaged", f"{path} is damaged; its tokens are recomputed")
+            path.unlink()
+        except FileNotFoundError:  # Evicted by another worker.
+            pass
+        except OSError as error:
+            self._report("read", f"cannot read {path} ({error.strerror}); recomputing its tokens")
+        return False
+
+    def write(self, key: bytes, source: memoryview, stamp_ns: int) -> bool:
+        name = self._name(key)
+        partial = self._folder / f"{name}.{uuid.uuid4().hex}.partial"
+        size = HEADER_BYTES + len(source)
+        header = mmap.mmap(-1, HEADER_BYTES)
+        _HEADER.pack_into(header, 0, MAGIC, _checksum(name, source))
+        try:
+            if not self._reserve(partial, size):
+                return False
+            with self._open(partial, os.O_WRONLY) as fd:
+                if os.writev(fd, [header, source]) != size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.utime(partial, ns=(stamp_ns, stamp_ns))
+            partial.rename(self._folder / f"{name}.kv")
+            return True
+        except OSError as error:
+            self._report("write", f"cannot write to {self._folder} ({error.strerror})")
+            with suppress(OSError):
+                partial.unlink(missing_ok=True)
+                with self._ledger() as ledger:
+                    used = self._scan()
+                    if error.errno == errno.ENOSPC:  # Let new chunks go on replacing old ones.
+                        used -= self._evict_next()
+                    self._make_room(ledger, used, 0)
+            return False
+
+    def touch(self, stamps_ns: Iterable[tuple[bytes, int]]) -> None:
+        for key, stamp_ns in stamps_ns:
+            with suppress(OSError):
+                os.utime(self._folder / f"{self._name(key)}.kv", ns=(stamp_ns, stamp_ns))
+
+    def evict_first(self, keys: Iterable[bytes]) -> None:
+        self.touch((key, 0) for key in keys)
+        self._victims.clear()
+
+    def _name(self, key: bytes) -> str:
+        return hashlib.sha256(self._fingerprint + key).hexdigest()
+
+    def _reserve(self, partial: Path, size: int) -> bool:
+        """Create the file at its full size, so that every worker counts it from now on."""
+        if not self._folder.exists():
+            self._report("removed", f"{self._folder} was removed; starting it anew")
+            self._create_folder()
+        with self._ledger() as ledger:
+            used, check = _USAGE.unpack(os.pread(ledger, _USAGE.size, 0).ljust(_USAGE.size, b"\0"))
+            if not self._make_room(ledger, used if used == ~check else self._scan(), size):
+                return False
+            partial.touch(mode=0o600, exist_ok=False)
+            os.truncate(partial, size)
+        return True
+
+    def _make_room(self, ledger: int, used: int, size: int) -> bool:
+        needed = size and size + ENTRY_BYTES
+        if size and FOLDER_BYTES + needed > self._max_bytes:
+            self._report("small", "--disk-size holds no chunk of this model's KV")
+            return False
+        while used + needed > self._max_bytes:
+            if self._victims:
+                used -= self._evict_next()
+            elif (used := self._scan()) == FOLDER_BYTES:
+                break
+        os.pwrite(ledger, _USAGE.pack(used + needed, ~(used + needed)), 0)
+        return True
+
+    def _evict_next(self) -> int:
+        """Delete the next victim, unless it was used since the scan. Returns the bytes freed."""
+        with suppress(FileNotFoundError, IndexError):
+            stamp_ns, name = self._victims.pop()
+            stat = (self._folder / name).lstat()
+            if stat.st_mtime_ns == stamp_ns:
+                (self._folder / name).unlink()
+                return stat.st_size + ENTRY_BYTES
+        return 0
+
+    def _scan(self) -> int:
+        """Count the bytes in use, and line up the oldest quarter of the files for eviction."""
+        used, files = FOLDER_BYTES, []
+        with os.scandir(self._folder) as entries:
+            for entry in entries:
+                if _OUR_FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        stat = entry.stat()
+                        used += stat.st_size + ENTRY_BYTES
+                        files.append((stat.st_mtime_ns, entry.name))
+        self._victims = sorted(files)[: len(files) // 4 + 1][::-1]
+        return used
+
+    def _create_folder(self) -> None:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._folder.stat().st_uid != os.getuid():
+            raise PermissionError(errno.EPERM, f"{self._folder} belongs to another user")
+        self._folder.chmod(0o700)
+
+    @contextmanager
+    def _ledger(self) -> Iterator[int]:
+        fd = os.open(self._folder / "usage", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield fd
+        finally:
+            os.close(fd)
+
+    @contextmanager
+    def _open(self, path: Path, flags: int) -> Iterator[int]:
+        try:
+            fd = os.open(path, flags | os.O_NOFOLLOW | self._direct)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+            self._direct = 0  # This file system has no direct I/O.
+            fd = os.open(path, flags | os.O_NOFOLLOW)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _report(self, kind: str, message: str) -> None:
+        now = time.monotonic()
+        if now - self._logged_at.get(kind, -LOG_INTERVAL_S) >= LOG_INTERVAL_S:
+            self._logged_at[kind] = now
+            logger.warning("Disk tier: %s.", message)
+
+
+def _checksum(name: str, chunk: memoryview) -> int:
+    digest = xxhash.xxh3_64(name.encode())
+    digest.update(chunk)
+    return digest.intdigest()
