@@ -4,6 +4,13 @@ import sys
 
 import typer
 
+from coda.cli.bench import bench
+from coda.cli.connect import connect
+from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
+from coda.cli.gateway import gateway
+from coda.cli.profile import profile
+from coda.cli.serve import serve
+from coda.cli.worker import worker
 from coda.errors import UserError
 
 app = typer.Typer(
@@ -13,11 +20,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-@app.callback()
-def _group() -> None:
-    pass
+for command in (serve, worker, profile):
+    app.command(context_settings=PASS_UNKNOWN_FLAGS)(command)
+for command in (gateway, connect, bench):
+    app.command()(command)
 
 
 def main() -> None:

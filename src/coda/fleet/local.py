@@ -1,0 +1,190 @@
+"""Workers as child processes on this host: started, watched, restarted and stopped."""
+
+import asyncio
+import os
+import re
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+
+from coda.errors import UserError
+from coda.fleet import shared_memory
+from coda.fleet.devices import Share
+from coda.wire import LOG_MARK, WORKER_KEY_VARIABLE
+
+SUPERVISED_VARIABLE = "CODA_SUPERVISED"
+"""Tells a worker to stop when its standard input closes, as it does if we are killed."""
+STOP_TIMEOUT_S = 10
+MAX_RESTART_DELAY_S = 60
+MAX_LOG_BYTES = 64 << 20
+"""A longer log moves to NAME.1, replacing the one there."""
+
+_OUR_ERROR = re.compile(r"(?:^coda|UserError): (.+)")
+_ERROR = re.compile(r"(?:^|[)\]] )[\w.]*(?:Error|Exception): (.+)|Value error, (.+?)(?: \[type=|$)")
+_NOT_A_CAUSE = re.compile(r"initialization failed|validation errors? for|See root cause")
+
+
+class LocalWorker:
+    """One worker's place: its address outlives the processes that serve it."""
+
+    def __init__(
+        self,
+        name: str,
+        command: Sequence[str],
+        share: Share,
+        key: str,
+        log_path: Path,
+        say: Callable[[str], None],
+        verbose: bool = False,
+    ) -> None:
+        self.name, self.log_path = name, log_path
+        self._share, self._key, self._say, self._verbose = share, key, say, verbose
+        # Bound but not listening: the worker can bind it too, and nothing else is given the port.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        port = self._reservation.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [*command, *share.flags, "--host", "127.0.0.1", "--port", str(port)]
+        self._process: asyncio.subprocess.Process | None = None
+        self._reader: asyncio.Task[None] | None = None
+        self._recent_lines: deque[str] = deque(maxlen=1000)
+
+    async def start(self) -> None:
+        """Returns once it serves. If it exits before, raises a `UserError` with the cause."""
+        cores = self._share.cores
+        self._recent_lines.clear()
+        self._process = await asyncio.create_subprocess_exec(
+            *self._command,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env={
+                "VLLM_HOST_IP": "127.0.0.1",
+                **os.environ,
+                **self._share.environment,
+                WORKER_KEY_VARIABLE: self._key,
+                SUPERVISED_VARIABLE: "1",
+                "PYTHONUNBUFFERED": "1",
+            },
+            start_new_session=True,  # Ctrl-C is ours to handle: requests drain first.
+            preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
+        )
+        self._reader = asyncio.create_task(self._copy_log(self._process))
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
+            while self._process.returncode is None:
+                with suppress(aiohttp.ClientError, TimeoutError):
+                    async with http.get(f"{self.url}/health") as response:
+                        if response.status == 200:
+                            return
+                await asyncio.sleep(0.2)
+        status = self._process.returncode
+        await self.stop()
+        raise UserError(f"{failure_cause(self._recent_lines, status)}\nLog: {self.log_path}")
+
+    async def keep_running(self) -> None:
+        delay_s = 0.0
+        while True:
+            started = time.monotonic()
+            status = await self._exit_status(timeout_s=float("inf"))
+            await self.stop()
+            delay_s = 0 if time.monotonic() - started > MAX_RESTART_DELAY_S else delay_s
+            self._say(f"{self.name} exited with status {status}; restarting. Log: {self.log_path}")
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s + 1, MAX_RESTART_DELAY_S)
+            try:
+                await self.start()
+                self._say(f"{self.name} is back.")
+            except UserError as error:
+                self._say(f"{self.name}: {error}")
+
+    async def stop(self) -> None:
+        """Ends the worker and whatever it started, and frees its shared memory."""
+        if self._process is None or self._reader is None:
+            return
+        with suppress(ProcessLookupError):
+            self._process.terminate()
+        await self._exit_status(STOP_TIMEOUT_S)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        await asyncio.wait([self._reader], timeout=STOP_TIMEOUT_S)
+        self._reader = None
+        shared_memory.sweep()
+
+    def close(self) -> None:
+        self._reservation.close()
+
+    async def _exit_status(self, timeout_s: float) -> int | None:
+        """`Process.wait` would also wait for the pipes, which the worker's children hold."""
+        assert self._process is not None
+        deadline = time.monotonic() + timeout_s
+        while self._process.returncode is None and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        return self._process.returncode
+
+    async def _copy_log(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout is not None
+        rest = b""
+        while data := await process.stdout.read(1 << 16):
+            with suppress(OSError):  # A full disk must not block the worker on its pipe.
+                if self.log_path.exists() and self.log_path.stat().st_size > MAX_LOG_BYTES:
+                    self.log_path.replace(f"{self.log_path}.1")
+                with self.log_path.open("ab") as log:
+                    log.write(data)
+            *lines, rest = (rest[-(1 << 16) :] + data).split(b"\n")
+            for line in (line.decode(errors="replace") for line in lines):
+                self._recent_lines.append(line)
+                if self._verbose:
+                    self._say(f"{self.name}: {line}")
+                elif LOG_MARK in line:
+                    self._say(f"{self.name}:{line.partition(LOG_MARK)[2]}")
+
+
+def stop_with_supervisor() -> None:
+    """For a worker: end this process as SIGTERM would, once its standard input closes."""
+
+    def watch() -> None:
+        while os.read(0, 1024):
+            pass
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def failure_cause(lines: Iterable[str], status: int | None) -> str:
+    """Our own message if there is one, otherwise the last error that is more than an echo."""
+    lines = list(lines)
+    if ours := next(filter(None, map(_OUR_ERROR.search, lines)), None):
+        return ours[1]
+    causes = [
+        m[1] or m[2] for m in map(_ERROR.search, lines) if m and not _NOT_A_CAUSE.search(m[0])
+    ]
+    if causes:
+        return f"vLLM could not start: {causes[-1][:600]}"
+    if status == -signal.SIGKILL or any(re.search(r"Failed core proc.*-9", line) for line in lines):
+        return "The worker was killed while starting, most likely for lack of memory."
+    return f"The worker exited with status {status} while starting."
+
+
+@asynccontextmanager
+async def running(workers: Sequence[LocalWorker]) -> AsyncIterator[None]:
+    """All serve on entry, and are kept serving. All are gone on exit, whatever its reason."""
+    tasks = [asyncio.create_task(worker.start()) for worker in workers]
+    try:
+        await asyncio.gather(*tasks)
+        tasks = [asyncio.create_task(worker.keep_running()) for worker in workers]
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(worker.stop() for worker in workers))
+        for worker in workers:
+            worker.close()

@@ -1,0 +1,68 @@
+"""The DRAM tier's files in shared memory: how large they may be, and that none is left behind."""
+
+import fcntl
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from coda.errors import UserError
+from coda.settings import format_size
+
+FOLDER = Path("/dev/shm")
+PREFIX = "vllm_offload_"  # vLLM names a region by this and the engine's id.
+SMALLEST_DEFAULT_BYTES = 256 << 20
+CPU_DEFAULT_BYTES = 2 << 30
+
+
+def dram_budget(requested: int | None, *, has_gpu: bool) -> int:
+    """The host's DRAM tier. By default half of the free memory; 0 where too little is free."""
+    sweep()
+    memory, shared = psutil.virtual_memory().available, shutil.disk_usage(FOLDER).free
+    if requested is None:
+        default = min(memory // 2, shared * 9 // 10)
+        default = default if has_gpu else min(default // 2, CPU_DEFAULT_BYTES)
+        return default if default >= SMALLEST_DEFAULT_BYTES else 0
+    if requested > memory:
+        raise UserError(
+            f"Too little memory: --dram is {format_size(requested)}, and only "
+            f"{format_size(memory)} is available. Lower --dram."
+        )
+    if requested > shared:
+        raise UserError(
+            f"Too little shared memory: --dram is {format_size(requested)}, and {FOLDER} has "
+            f"{format_size(shared)} free. Lower --dram, or enlarge it (Docker: --shm-size)."
+        )
+    return requested
+
+
+@contextmanager
+def engine_id() -> Iterator[str]:
+    """A new name for one worker's files. They last only as long as this process holds its lock."""
+    name = f"coda-{uuid.uuid4().hex}"
+    lock = FOLDER / f"{PREFIX}{name}.lock"
+    unlocked = lock.with_suffix(".new")  # No sweep may see it before it is held.
+    unlocked.touch(mode=0o600, exist_ok=False)
+    with unlocked.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        unlocked.rename(lock)
+        try:
+            yield name
+        finally:
+            _remove(lock)
+
+
+def sweep() -> None:
+    """Remove the files of workers that were killed."""
+    for lock in FOLDER.glob(f"{PREFIX}coda-*.lock"):
+        with suppress(OSError), lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(lock)
+
+
+def _remove(lock: Path) -> None:
+    for path in (*FOLDER.glob(f"{lock.stem}.mmap*"), lock):
+        path.unlink(missing_ok=True)
