@@ -63,5 +63,4 @@ def test_the_kernel_compiles_and_its_programs_fit_at_once(capability, geometry, 
     usage = subprocess.check_output(
         [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
     )
-    print(usage, kernel.metadata.shared)
     assert "STACK:0 " in usage, "no register spills"

@@ -140,13 +140,12 @@ class DividingBuilder(AttentionMetadataBuilder):
             bounds = (0, division.cut), (division.cut, step.num_reqs)
             metadata.coda_launches = Launches(None, [self._part(step, *rows) for rows in bounds])
         elif division.plan == Plan.BALANCED:
-            # The runner puts decoding requests first. One that comes later is computed twice.
-            prefilling = np.diff(step.query_start_loc_cpu.numpy()) > 1
-            if not prefilling.any():
-                metadata.coda_launches = Launches(self.decoder, [])
-            elif first := int(prefilling.argmax()):
-                rest = self._part(step, first, step.num_reqs)
-                metadata.coda_launches = Launches(self.decoder, [rest])
+            # The runner puts decoding requests first. One that came later would be computed twice.
+            query_lens = np.diff(step.query_start_loc_cpu.numpy())
+            if (query_lens == 1).any():
+                prefills = np.flatnonzero(query_lens > 1)[:1].tolist()
+                parts = [self._part(step, first, step.num_reqs) for first in prefills]
+                metadata.coda_launches = Launches(self.decoder, parts)
         return metadata
 
     def _part(self, step: CommonAttentionMetadata, low: int, high: int) -> tuple[slice, Any]:

@@ -22,7 +22,8 @@ class Tuning:
     tile_bytes: int = 32 * 1024
     programs_per_sm: int = 2
     num_warps: int = 4
-    num_stages: int = 3
+    num_stages: int = 5
+    """The block table's lookup takes stages too: five is the least that double-buffers the KV."""
 
 
 def supports(geometry: Geometry, dtype: torch.dtype) -> bool:

@@ -1,0 +1,42 @@
+"""Made-up profiles that force a choice of attention plan."""
+
+import msgspec
+
+from coda.costs import profile as profiles
+from coda.costs.attention import (
+    NUM_CUT_FEATURES,
+    AttentionProfile,
+    Domain,
+    DurationModel,
+    GainModel,
+    Validation,
+)
+from coda.costs.state import PrefillCosts
+from coda.settings import Attention, Policy, WorkerSettings
+
+
+def always_splitting(**relative_time):
+    """Every cut that the rules allow is predicted to halve a step of 150 ms."""
+    return AttentionProfile(
+        Domain((1, 1024), (1, 10**9), (1, 10**9)),
+        DurationModel((5.0, 0.0, 0.0, 0.0, 0.0), 0.0),
+        GainModel((0.5,) + (0.0,) * (NUM_CUT_FEATURES - 1), 0.0),
+        Validation(1, 0.0, 0.0, 1, 0),
+        {"whole": 1.0, **relative_time},
+    )
+
+
+def configure(config, plan, folder, attention=None):
+    """Give a vLLM configuration Coda's settings, and a profile file if there is `attention`."""
+    from coda.engine.config import configuration
+
+    path = None
+    if attention is not None:
+        path = folder / "profile.json"
+        prefill = PrefillCosts.fit([(16, 0, 1.0), (256, 0, 9.0), (256, 256, 11.0)])
+        profile = profiles.Profile(
+            configuration=configuration(config), prefill=prefill, attention=attention
+        )
+        profiles.write(profile, path)
+    settings = WorkerSettings(Policy(attention=Attention(plan)), path and str(path))
+    config.additional_config["coda"] = msgspec.to_builtins(settings)
