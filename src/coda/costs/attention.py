@@ -12,6 +12,8 @@ import numpy as np
 NUM_SHAPE_FEATURES = 5
 NUM_CUT_FEATURES = NUM_SHAPE_FEATURES + 5
 _NOISE = 0.03
+_MAX_LOG = 100.0
+_PLANS = {"whole", "cohorts", "balanced"}
 
 
 def shape_features(lengths: np.ndarray) -> np.ndarray:
@@ -44,8 +46,8 @@ def cut_features(lengths: np.ndarray, cuts: np.ndarray) -> np.ndarray:
 def _check_model(weights: tuple[float, ...], count: int, bound: float) -> None:
     if len(weights) != count or not all(map(math.isfinite, weights)):
         raise ValueError(f"an attention model needs {count} finite weights")
-    if not 0 <= bound < math.inf:
-        raise ValueError("an attention model's residual bound must be finite and not negative")
+    if not 0 <= bound <= _MAX_LOG:
+        raise ValueError(f"an attention model's residual bound must be from 0 to {_MAX_LOG:g}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,7 @@ class DurationModel:
         _check_model(self.weights, NUM_SHAPE_FEATURES, self.bound)
 
     def predict_ms(self, lengths: np.ndarray) -> float:
-        return math.exp(max(-50.0, min(50.0, shape_features(lengths) @ self.weights)))
+        return math.exp(max(-_MAX_LOG, min(_MAX_LOG, shape_features(lengths) @ self.weights)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +128,8 @@ class AttentionProfile:
         times = self.relative_time
         if "whole" not in times or not all(0 < time < math.inf for time in times.values()):
             raise ValueError("an attention profile needs positive times, `whole` among them")
+        if unknown := sorted(times.keys() - _PLANS):
+            raise ValueError(f"{unknown[0]!r} is no attention plan")
 
     def fastest(self, default: str) -> str:
         """The fastest plan. Within measuring noise of it, `default` wins."""

@@ -16,7 +16,7 @@ from coda.costs.attention import (
 )
 
 _COVERAGE = 0.95
-_RIDGE = 1e-3
+_RIDGE = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
