@@ -49,6 +49,8 @@ class Policy:
     prefill_cost: PrefillCost = PrefillCost.TOKENS
     tau_ms: float = 5_000
     max_wait_ms: float = 20_000
+    cache_aware_threshold: float = 0.0
+    """The share of KV memory in use from which vLLM's cache-aware admission reorders."""
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE

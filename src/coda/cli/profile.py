@@ -66,7 +66,8 @@ def _describe(measured: "Profile") -> list[str]:
     longest, new = int(prefill.tokens.sizes[-1]), 256
     lines = [
         f"Prefill: {longest:,} tokens in {prefill.tokens(longest):,.0f} ms. {new} more take "
-        f"{prefill.with_context(new, longest):,.0f} ms after them, {prefill.tokens(new):,.0f} ms alone."
+        f"{prefill.with_context(new, longest):,.0f} ms after them, "
+        f"{prefill.tokens(new):,.0f} ms alone."
     ]
     for name, curve in (("Restore from DRAM", measured.restore), ("Load from disk", measured.load)):
         if curve is not None:

@@ -1,12 +1,11 @@
 """`coda serve`."""
 
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from coda.cli import gateway as gateway_flags
 from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
@@ -15,6 +14,7 @@ from coda.cli.engine_flags import (
     TierFlags,
     choose_model,
 )
+from coda.cli.gateway import GatewayFlags
 from coda.cli.groups import with_groups
 from coda.engine.models import CPU_DEFAULT
 from coda.errors import UserError
@@ -22,20 +22,6 @@ from coda.settings import DEFAULT_PRESET, home
 
 if TYPE_CHECKING:
     from coda.gateway.config import GatewayConfig
-
-
-@dataclass(frozen=True)
-class GatewayFlags:
-    host: gateway_flags.Host = gateway_flags.DEFAULTS.host
-    port: gateway_flags.Port = gateway_flags.DEFAULTS.port
-    routing: gateway_flags.RoutingSwitch = None
-    api_keys: gateway_flags.ApiKeys = None
-    api_key_file: gateway_flags.ApiKeyFile = None
-    allow_public_without_key: gateway_flags.AllowPublic = False
-    max_requests: gateway_flags.MaxRequests = None
-    max_body_size: gateway_flags.MaxBodySize = None
-    stall_timeout: gateway_flags.StallTimeout = None
-    drain_timeout: gateway_flags.DrainTimeout = None
 
 
 @with_groups
@@ -60,8 +46,7 @@ def serve(
     from coda.fleet import devices, host, local
     from coda.gateway.access import bind
 
-    routing = front.routing or switches.apply(policy).routing
-    config = gateway_flags.gateway_config(**asdict(replace(front, routing=routing)))
+    config = front.config(switches.apply(policy).routing)
     gpus = devices.gpus()
     dram_bytes, disk_bytes = tiers.sizes(has_gpu=bool(gpus))
     listener = bind(config)  # Before the slow start, so that a port in use is reported at once.

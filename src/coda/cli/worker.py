@@ -23,7 +23,7 @@ def worker(
     profile: ProfilePath = None,
     switches: Switches,
 ) -> None:
-    """Run one worker: `vllm serve` with Coda's plugin, on 127.0.0.1 unless --host says otherwise."""
+    """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
     from coda.costs import profile as profiles
     from coda.engine import launch
     from coda.fleet import devices, local, shared_memory

@@ -10,6 +10,8 @@ import msgspec
 
 from coda.costs.attention import AttentionProfile
 from coda.costs.curve import Curve
+from coda.costs.decode import DecodeCosts
+from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.errors import UserError
 
@@ -30,6 +32,9 @@ class Profile:
     load: Curve | None = None
     """None if measured with no disk tier."""
     attention: AttentionProfile | None = None
+    decode: DecodeCosts
+    capacity: Capacity
+    """Of the engine that was measured. With `decode`, it lets the profile stand in for a setup."""
 
     def differences(self, configuration: Mapping[str, str]) -> list[str]:
         return [

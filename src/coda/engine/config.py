@@ -82,6 +82,12 @@ def kv_fingerprint(config: VllmConfig, layout: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
+def num_threads() -> int:
+    """That the CPU platform computes with."""
+    cores, asked = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
+
+
 def _model_identity(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
     local = Path(model.model)
@@ -119,4 +125,4 @@ def _device_name() -> str:
         return str(current_platform.get_device_name())
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores"
+    return f"{next(names, platform.machine())}, {num_threads()} threads"

@@ -64,7 +64,7 @@ class Frontier:
             tiers.chunk_bytes / tiers.chunk_tokens,
             with_context,
             restore_queue_ms=costs.restore(tiers.queued_restore_bytes),
-            load_queue_ms=costs.load(tiers.disk.queued_bytes) if tiers.disk else 0,
+            load_queue_ms=costs.load(tiers.queued_load_bytes),
         )
 
     def candidates(self, requests: Iterable[Request], now_ms: float) -> dict[str, Candidate]:

@@ -15,8 +15,6 @@ from coda.errors import UserError
 from coda.policy.admission import FRONTIER
 from coda.settings import Admission, WorkerSettings, format_size
 
-CACHE_AWARE_THRESHOLD = 0.0
-"""Reorder at any load: a few long contexts can fill the GPU between two steps."""
 _THRESHOLD_FLAG = "--cache-aware-admission-threshold"
 
 
@@ -43,6 +41,8 @@ def arguments(
 ) -> Namespace:
     """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    from vllm.platforms import current_platform
+
     args = _parse(model, flags)
     if args.scheduler_cls is not None:
         raise UserError("Coda is vLLM's scheduler class. Leave out --scheduler-cls.")
@@ -57,7 +57,9 @@ def arguments(
     if settings.policy.admission is Admission.CACHE_AWARE:
         args.cache_aware_admission_window = args.cache_aware_admission_window or FRONTIER
         if not any(flag.replace("_", "-").startswith(_THRESHOLD_FLAG) for flag in flags):
-            args.cache_aware_admission_threshold = CACHE_AWARE_THRESHOLD
+            args.cache_aware_admission_threshold = settings.policy.cache_aware_threshold
+    if current_platform.is_cuda() and args.worker_cls == "auto":
+        args.worker_cls = "coda.engine.attention.gpu_worker.GpuWorker"
     _choose_parsers(args)
     if tiers.dram_bytes:
         if args.kv_transfer_config or args.kv_offloading_size:

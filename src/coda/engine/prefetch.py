@@ -10,7 +10,6 @@ from coda.engine.frontier import Frontier
 from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import FRONTIER
 
-INTERVAL_MS = 250
 DRAM_SHARE = 0.5
 """The oldest waiting requests may fill this much of DRAM. More would evict what was just read."""
 
@@ -18,16 +17,12 @@ DRAM_SHARE = 0.5
 class Prefetch:
     def __init__(self, connector: OffloadingConnector, tiers: Tiers, frontier: Frontier) -> None:
         self._connector, self._tiers, self._frontier = connector, tiers, frontier
-        self._due_ms = 0.0
+        self.is_due = False
+        """Set when a request arrives, starts or ends: that is when KV moves, and room appears."""
 
-    def on_arrival(self) -> None:
-        self._due_ms = 0.0
-
-    def run(self, waiting: Iterable[Request], now_ms: float) -> None:
+    def run(self, waiting: Iterable[Request]) -> None:
         """Call just before `schedule`, whose end submits the reads and frees the manager's lock."""
-        if now_ms < self._due_ms:
-            return
-        self._due_ms = now_ms + INTERVAL_MS
+        self.is_due = False
         disk, room = self._tiers.disk, self._tiers.dram_tokens * DRAM_SHARE
         for request in sorted(islice(waiting, FRONTIER), key=lambda r: r.arrival_time):
             prefix = self._frontier.prefix(request)

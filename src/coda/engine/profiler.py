@@ -13,7 +13,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.request import Request, RequestStatus
 
 from coda.costs.curve import Curve
+from coda.costs.decode import DecodeCosts
 from coda.costs.profile import Profile
+from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.engine.attention.profiler import profile_attention
 from coda.engine.config import configuration, profile_path
@@ -57,6 +59,8 @@ class Profiler:
         if tiers and tiers.disk:
             self._report("Loading from disk")
             load = self._transfer_curve(context, from_disk=True)
+        self._report("Decode steps")
+        decode = self._decode_costs(len(context))
         self._report("Decode attention")
         attention, *_ = self._engine.collective_rpc(profile_attention, args=(self._quick,))
         return Profile(
@@ -65,6 +69,8 @@ class Profiler:
             restore=restore,
             load=load,
             attention=attention,
+            decode=decode,
+            capacity=self._capacity(),
         )
 
     def _cold_prefills(self) -> tuple[list[tuple[int, int, float]], list[int]]:
@@ -119,6 +125,57 @@ class Profiler:
             num_chunks //= 2
         return Curve.fit(samples) if samples else None
 
+    def _decode_costs(self, longest: int) -> DecodeCosts:
+        capacity = self._capacity()
+        room = capacity.gpu_bytes // capacity.kv_bytes_per_token
+        most_rows = min(8 if self._quick else 32, capacity.max_num_seqs)
+        most_rows = max(1, min(most_rows, room // (4 * capacity.block_size + 64)))
+        counts = [rows for rows in (1, 2, 4, 8, 16, 32) if rows <= most_rows]
+        short = [(rows, self._decode_ms([self._tokens(4) for _ in range(rows)])) for rows in counts]
+        rows = min(most_rows, 6)
+        length = min(longest // 2, room * 2 // 3 // rows)
+        prompts = [self._tokens(length) for _ in range(rows)]
+        mixed = [prompt[: length >> i % 4] for i, prompt in enumerate(prompts)]
+        halves = [prompt[: length // 2] for prompt in prompts]
+        batches = [prompts, halves, mixed, prompts[: (rows + 1) // 2], prompts[:1]]
+        long = [([len(prompt) for prompt in batch], self._decode_ms(batch)) for batch in batches]
+        return DecodeCosts.fit(short, long)
+
+    def _decode_ms(self, prompts: list[list[int]]) -> float:
+        """The mean step once all of them decode: a run's slow steps count too."""
+        num_steps = 8 if self._quick else 48
+        for prompt in prompts:
+            self._prefill_ms(prompt)
+        requests = [self._submit(prompt, num_steps + len(prompts) + 4) for prompt in prompts]
+        while not all(request.num_output_tokens > 1 for request in requests):
+            self._engine.step()
+        started, steps = time.perf_counter(), 0
+        while not steps or not any(request.is_finished() for request in requests):
+            self._engine.step()
+            steps += 1
+        elapsed_ms = (time.perf_counter() - started) * 1e3
+        self._drain()
+        return elapsed_ms / steps
+
+    def _capacity(self) -> Capacity:
+        scheduler, config = self._scheduler, self._config
+        tiers, kv_config = scheduler.tiers, scheduler.kv_cache_config
+        if tiers:
+            token_bytes = tiers.chunk_bytes // tiers.chunk_tokens
+        else:
+            page_bytes = sum(group.page_size_bytes for group in kv_config.kv_cache_groups)
+            token_bytes = page_bytes * config.parallel_config.world_size // scheduler.block_size
+        return Capacity(
+            block_size=scheduler.block_size,
+            kv_bytes_per_token=token_bytes,
+            gpu_bytes=kv_config.num_blocks * scheduler.block_size * token_bytes,
+            dram_bytes=tiers.dram_tokens * token_bytes if tiers else 0,
+            disk_bytes=tiers.disk.max_bytes if tiers and tiers.disk else 0,
+            max_model_len=config.model_config.max_model_len,
+            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_num_seqs=config.scheduler_config.max_num_seqs,
+        )
+
     def _repeats(self) -> Iterator[int]:
         """Three times, or as often as fits the time for one size."""
         deadline = time.perf_counter() + self._long_ms / 2e3
@@ -136,8 +193,10 @@ class Profiler:
         self._drain()
         return elapsed_ms
 
-    def _submit(self, prompt: list[int]) -> Request:
-        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+    def _submit(self, prompt: list[int], max_tokens: int = 1) -> Request:
+        params = SamplingParams(
+            temperature=0, max_tokens=max_tokens, ignore_eos=True, detokenize=False
+        )
         self._engine.add_request(str(next(self._ids)), {"prompt_token_ids": prompt}, params)
         return next(reversed(self._scheduler.requests.values()))
 

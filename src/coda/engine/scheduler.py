@@ -13,6 +13,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.request import Request
 
+from coda.costs.state import StateCosts
 from coda.engine import telemetry
 from coda.engine.config import worker_settings
 from coda.engine.frontier import Frontier, Pricing
@@ -41,13 +42,20 @@ class CodaScheduler(Scheduler):
     `_preempt_request` coming before blocks are freed, and on the reservations of running prefills.
     """
 
+    wake_at_ms = float("inf")
+    """When a decision may change although nothing else has happened."""
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.preset = preset = worker_settings(self.vllm_config).policy
         self.guard = Guard()
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(preset.reclaim, self.now_ms, self.guard)
-        self.tiers = self._open_tiers()
+        self.tiers = Tiers.of(self.connector)
+        if self.tiers:
+            self._open_tiers(self.tiers)
+        if self.tiers and self.tiers.disk:
+            self.tiers.disk.now_ms = self.now_ms
         pool = self.kv_cache_manager.block_pool
 
         self.reclaim = None
@@ -66,7 +74,7 @@ class CodaScheduler(Scheduler):
             logger.warning("%s: requests are admitted in vLLM's own order.", obstacle)
             return
         self.residency = Residency(pool, self.block_size, self.tiers)
-        pricing = Pricing(state_costs(self.vllm_config), preset.prefill_cost is PrefillCost.CONTEXT)
+        pricing = Pricing(self._state_costs(), preset.prefill_cost is PrefillCost.CONTEXT)
         self.frontier = Frontier(self.residency, self.tiers, self.block_size, pricing)
         self._admission = _admission_policy(preset)
         if preset.prefetch and self.tiers:
@@ -85,13 +93,15 @@ class CodaScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._candidates = {}
-        if self._prefetch and self.waiting and self.guard.is_sound:
+        if self._prefetch and self._prefetch.is_due and self.guard.is_sound:
             with self.guard:
-                self._prefetch.run(self.waiting, self.now_ms())
+                self._prefetch.run(self.waiting)
         output = super().schedule(*args, **kwargs)
         self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
         for started in output.scheduled_new_reqs:
             self.sessions.start(started.req_id)
+        if self._prefetch and (output.scheduled_new_reqs or output.finished_req_ids):
+            self._prefetch.is_due = True
         if self.preset.attention is not Attention.WHOLE:
             self._order_rows_by_length(output)
         return output
@@ -155,7 +165,7 @@ class CodaScheduler(Scheduler):
         if self.frontier:
             self.frontier.add(request.request_id)
         if self._prefetch:
-            self._prefetch.on_arrival()
+            self._prefetch.is_due = True
         if self.tiers and self.tiers.disk and self.preset.reclaim is Reclaim.SESSION_AWARE:
             self.tiers.disk.evict_first(self.tiers.keys(previous, shared))
             self.tiers.disk.evict_last(self.tiers.keys(request.block_hashes))
@@ -186,11 +196,11 @@ class CodaScheduler(Scheduler):
             ordered = sorted(rows, key=lambda row: self.requests[row].num_computed_tokens)
             output.num_scheduled_tokens = dict.fromkeys(ordered, 1)
 
-    def _open_tiers(self) -> Tiers | None:
-        tiers = Tiers.of(self.connector)
-        if tiers:
-            tiers.open(self.vllm_config, self.kv_cache_config)
-        return tiers
+    def _open_tiers(self, tiers: Tiers) -> None:
+        tiers.open(self.vllm_config, self.kv_cache_config)
+
+    def _state_costs(self) -> StateCosts:
+        return state_costs(self.vllm_config)
 
     def _obstacle(self) -> str | None:
         """Why `Residency` cannot speak for this engine, if it cannot."""
@@ -199,7 +209,7 @@ class CodaScheduler(Scheduler):
             return "Prefix caching is off"
         if self.policy is not SchedulingPolicy.FCFS:
             return "Priority scheduling is on"
-        if len(managers) != 1 or not isinstance(managers[0], FullAttentionManager):
+        if [type(manager) for manager in managers] != [FullAttentionManager]:
             return "This model has layers other than full attention"
         if self.hash_block_size != self.block_size:
             return "Prefixes are hashed in parts of a block"

@@ -1,6 +1,5 @@
 """The costs that admission works with: the profile's, or an estimate from the model's shape."""
 
-import os
 from contextlib import suppress
 
 from vllm.config import VllmConfig
@@ -8,7 +7,13 @@ from vllm.platforms import current_platform
 
 from coda.costs import profile as profiles
 from coda.costs.state import StateCosts, estimate
-from coda.engine.config import configuration, load_profile, profile_path, worker_settings
+from coda.engine.config import (
+    configuration,
+    load_profile,
+    num_threads,
+    profile_path,
+    worker_settings,
+)
 from coda.engine.log import logger
 from coda.errors import UserError
 
@@ -61,7 +66,7 @@ def _estimate(config: VllmConfig) -> StateCosts:
     return estimate(
         active_parameters=num_layers * hidden * (2 * query_width + 2 * kv_width + 3 * mlp_width),
         attention_width=num_layers * query_width,
-        flops=CPU_FLOPS_PER_CORE * len(os.sched_getaffinity(0)) if on_cpu else GPU_FLOPS * num_gpus,
+        flops=CPU_FLOPS_PER_CORE * num_threads() if on_cpu else GPU_FLOPS * num_gpus,
         restore_bytes_per_s=(
             CPU_RESTORE_BYTES_PER_S if on_cpu else GPU_RESTORE_BYTES_PER_S * num_gpus
         ),

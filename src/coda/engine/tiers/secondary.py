@@ -2,8 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -22,8 +21,7 @@ from vllm.v1.kv_offload.tiering.base import (
     TransferJob,
 )
 
-from coda.engine.tiers.disk import DiskStore
-from coda.engine.tiers.peers import Peers
+from coda.engine.tiers.copier import Batch, Copier, ThreadCopier
 
 READ_THREADS = 4
 MAX_PROMOTIONS = 3
@@ -38,6 +36,18 @@ class Store(Protocol):
     def read(self, key: bytes, target: memoryview) -> bool: ...
 
 
+class PeerStore(Store, Protocol):
+    def refresh(self) -> None: ...
+
+
+class WritableStore(Store, Protocol):
+    def write(self, key: bytes, source: memoryview, stamp_ns: int) -> bool: ...
+
+    def touch(self, stamps_ns: Iterable[tuple[bytes, int]]) -> None: ...
+
+    def evict_first(self, keys: Iterable[bytes]) -> None: ...
+
+
 @dataclass(slots=True)
 class _RequestState:
     promotions: Counter[bytes] = field(default_factory=Counter)
@@ -45,8 +55,8 @@ class _RequestState:
     stamp_ns: int | None = None
 
 
-class _ThreadedTier(SecondaryTierManager):
-    """Copies on threads. Only the scheduler's thread calls it."""
+class _LowerTier(SecondaryTierManager):
+    """Only the scheduler's thread calls it. `store` is set once the engine's identity is known."""
 
     store: Store
 
@@ -56,14 +66,13 @@ class _ThreadedTier(SecondaryTierManager):
         self._rows = kwargs["primary_kv_view"].cast("B")
         self._num_rows = spec.num_chunks
         self._max_tokens = spec.num_chunks * spec.blocks_per_chunk * max(spec.tokens_per_block)
-        self._readers = ThreadPoolExecutor(READ_THREADS, "coda-read")
-        self._jobs: list[tuple[TransferJob, list[Future[bool]]]] = []
+        self.readers: Copier = ThreadCopier(READ_THREADS)
+        self._jobs: list[tuple[TransferJob, Batch]] = []
         self._requests: dict[str, _RequestState] = {}
 
     @property
-    def queued_bytes(self) -> int:
-        """Still to be read."""
-        return self._num_pending(promotions=True) * self.block_size_bytes
+    def num_queued_reads(self) -> int:
+        return sum(batch.num_pending for job, batch in self._jobs if job.is_promotion)
 
     def decline(self, request_id: str, declined: bool) -> None:
         """Have the request recompute what only this tier holds."""
@@ -90,36 +99,32 @@ class _ThreadedTier(SecondaryTierManager):
     def submit_load(self, job: TransferJob) -> None:
         if state := self._requests.get(job.req_context.req_id):
             state.promotions.update(job.keys)
-        reads = [self._readers.submit(self.store.read, key, row) for key, row in self._chunks(job)]
-        self._jobs.append((job, reads))
+        self._jobs.append((job, self.readers.copy(self.store.read, self._chunks(job))))
 
     def submit_store(self, job: TransferJob) -> None:
-        self._jobs.append((job, []))
+        raise NotImplementedError("This tier asks for no stores.")
 
     def get_finished_jobs(self) -> Iterable[JobResult]:
         jobs, self._jobs, results = self._jobs, [], []
-        for job, parts in jobs:
-            if all(part.done() for part in reversed(parts)):
-                results.append(self._result(job, [part.result() for part in parts]))
+        for job, batch in jobs:
+            if batch.num_pending:
+                self._jobs.append((job, batch))
             else:
-                self._jobs.append((job, parts))
+                results.append(self._result(job, batch.results))
         return results
 
     def drain_jobs(self) -> None:
-        wait([part for _, parts in self._jobs for part in parts])
+        for _, batch in self._jobs:
+            batch.wait()
 
     def shutdown(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self.readers.shutdown()
         self._rows.release()
 
     def _chunks(self, job: TransferJob) -> list[tuple[bytes, memoryview]]:
         size = self.block_size_bytes
         rows = (self._rows[row * size : (row + 1) * size] for row in job.chunk_ids.tolist())
         return list(zip(job.keys, rows, strict=True))
-
-    def _num_pending(self, *, promotions: bool) -> int:
-        jobs = (parts for job, parts in self._jobs if job.is_promotion == promotions)
-        return sum(not part.done() for parts in jobs for part in parts)
 
     def _result(self, job: TransferJob, succeeded: list[bool]) -> JobResult:
         result = JobResult(
@@ -137,13 +142,10 @@ class _ThreadedTier(SecondaryTierManager):
         return result
 
 
-class PeerTier(_ThreadedTier):
+class PeerTier(_LowerTier):
     medium = Medium.CPU
-    store: Peers
+    store: PeerStore
     _is_fresh = False
-
-    def open(self, own_table: Path, fingerprint: str) -> None:
-        self.store = Peers(own_table, fingerprint)
 
     def holds(self, key: bytes) -> bool:
         """The peers' tables are read at most once a step, and only in steps that ask."""
@@ -163,25 +165,23 @@ class PeerTier(_ThreadedTier):
         self._is_fresh = False
 
 
-class DiskTier(_ThreadedTier):
+class DiskTier(_LowerTier):
     medium = Medium.STORAGE
-    store: DiskStore
+    store: WritableStore
+    now_ms: Callable[[], float]
 
     def __init__(self, directory: str, max_bytes: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._directory, self._max_bytes = Path(directory), max_bytes
-        self._writer = ThreadPoolExecutor(1, "coda-write")
-
-    def open(self, fingerprint: str) -> None:
-        self.store = DiskStore(self._directory, self._max_bytes, fingerprint)
+        self.directory, self.max_bytes = Path(directory), max_bytes
+        self.writer: Copier = ThreadCopier(1)
 
     def evict_last(self, keys: Sequence[bytes]) -> None:
-        stamp_ns = time.time_ns() + WAITING_BONUS_NS
-        self._writer.submit(self.store.touch, [(key, stamp_ns - i) for i, key in enumerate(keys)])
+        stamp_ns = int(self.now_ms() * 1e6) + WAITING_BONUS_NS
+        self.writer.call(self.store.touch, [(key, stamp_ns - i) for i, key in enumerate(keys)])
 
     def evict_first(self, keys: Sequence[bytes]) -> None:
         if keys:
-            self._writer.submit(self.store.evict_first, keys)
+            self.writer.call(self.store.evict_first, keys)
 
     def on_new_request(self, req_context: ReqContext) -> SecondaryTierRequestContext:
         """Ask for all of a request's chunks, to refresh those that are there and mend gaps."""
@@ -191,9 +191,11 @@ class DiskTier(_ThreadedTier):
     def submit_store(self, job: TransferJob) -> None:
         context = job.req_context
         state = self._requests[context.req_id]
-        state.stamp_ns = state.stamp_ns or time.time_ns()
+        state.stamp_ns = state.stamp_ns or int(self.now_ms() * 1e6)
         # A queued write pins its DRAM. Past half of the tier, a later round writes the chunk.
-        room = (self._num_rows + 1) // 2 - self._num_pending(promotions=False)
+        room = (self._num_rows + 1) // 2 - sum(
+            batch.num_pending for job, batch in self._jobs if not job.is_promotion
+        )
         present, missing = [], []
         for key, row in self._chunks(job):
             stamp_ns = state.stamp_ns - (context.get_offload_key_position(key) or 0)  # Tails first.
@@ -202,13 +204,13 @@ class DiskTier(_ThreadedTier):
             elif len(missing) < room:
                 missing.append((key, row, stamp_ns))
         if present:
-            self._writer.submit(self.store.touch, present)
-        self._jobs.append((job, [self._writer.submit(self.store.write, *m) for m in missing]))
+            self.writer.call(self.store.touch, present)
+        self._jobs.append((job, self.writer.copy(self.store.write, missing)))
 
     def drain_jobs(self) -> None:
         super().drain_jobs()
-        self._writer.submit(lambda: None).result()
+        self.writer.drain()
 
     def shutdown(self) -> None:
-        self._writer.shutdown(cancel_futures=True)
+        self.writer.shutdown()
         super().shutdown()

@@ -9,14 +9,15 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
 
 from coda.engine.config import kv_fingerprint
+from coda.engine.tiers.disk import DiskStore
 from coda.engine.tiers.dram import DramOrder
-from coda.engine.tiers.peers import SlotTable
+from coda.engine.tiers.peers import Peers, SlotTable
 from coda.engine.tiers.secondary import DiskTier, PeerTier
 
 
 class Tiers:
     """Relies on the tiering manager's `_policy` and `_mmap_region`, and on the connector's
-    `_chunks_being_loaded`. No thread but the scheduler's enters the manager, so probes take no lock.
+    `_chunks_being_loaded`. Only the scheduler's thread enters the manager, so probes take no lock.
     """
 
     def __init__(self, connector: OffloadingConnector) -> None:
@@ -48,9 +49,9 @@ class Tiers:
         if self.peers is not None:
             region = Path(self._region.mmap_path)
             self.dram.slots = SlotTable(region, self._region.num_chunks, fingerprint)
-            self.peers.open(self.dram.slots.path, fingerprint)
+            self.peers.store = Peers(self.dram.slots.path, fingerprint)
         if self.disk is not None:
-            self.disk.open(fingerprint)
+            self.disk.store = DiskStore(self.disk.directory, self.disk.max_bytes, fingerprint)
 
     def close(self) -> None:
         if self.dram.slots is not None:
@@ -59,6 +60,10 @@ class Tiers:
     @property
     def queued_restore_bytes(self) -> int:
         return len(self._offloading._chunks_being_loaded or ()) * self.chunk_bytes
+
+    @property
+    def queued_load_bytes(self) -> int:
+        return self.disk.num_queued_reads * self.chunk_bytes if self.disk else 0
 
     def keys(self, block_hashes: Sequence[bytes], start: int = 0) -> list[bytes]:
         """Of the chunks that end in `block_hashes[start:]`."""

@@ -1,0 +1,76 @@
+"""vLLM's configuration for a model that has capacities but no weights. It needs no network."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import msgspec
+import torch
+from vllm import EngineArgs
+from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
+from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
+
+from coda.costs.setup import Capacity
+from coda.engine import launch
+from coda.errors import UserError
+from coda.policy.admission import FRONTIER
+from coda.settings import Admission, Policy, WorkerSettings
+
+_SHAPE = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float32",
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 1,
+    "vocab_size": 64,
+}
+
+
+def engine_config(capacity: Capacity, policy: Policy) -> tuple[VllmConfig, KVCacheConfig]:
+    """The counts of blocks are the capacity's; their bytes are those of a stand-in model."""
+    num_blocks = capacity.gpu_bytes // capacity.block_bytes
+    if (num_blocks - 1) * capacity.block_size < capacity.max_model_len:
+        raise UserError(
+            f"The GPU's KV memory holds no context of {capacity.max_model_len:,} tokens."
+        )
+    is_cache_aware = policy.admission is Admission.CACHE_AWARE
+    with tempfile.TemporaryDirectory() as folder:
+        shape = {**_SHAPE, "max_position_embeddings": capacity.max_model_len}
+        Path(folder, "config.json").write_text(json.dumps(shape))
+        config = EngineArgs(
+            model=folder,
+            skip_tokenizer_init=True,
+            enforce_eager=True,
+            async_scheduling=False,
+            block_size=capacity.block_size,
+            max_num_batched_tokens=capacity.max_num_batched_tokens,
+            max_num_seqs=capacity.max_num_seqs,
+            cache_aware_admission_window=FRONTIER * is_cache_aware,
+            cache_aware_admission_threshold=policy.cache_aware_threshold,
+            additional_config={"coda": msgspec.to_builtins(WorkerSettings(policy))},
+        ).create_engine_config()
+
+    spec = AttentionSpec(
+        block_size=capacity.block_size, num_kv_heads=1, head_size=64, dtype=torch.float32
+    )
+    layers = [{"layer": FullAttentionManager.layer_config(spec)}]
+    config.cache_config.kv_cache_layout = "LBHNC"
+    groups = get_global_kv_cache_groups(config, layers)
+    kv_configs = get_kv_cache_configs(config, layers, [num_blocks * spec.page_size_bytes], groups)
+    kv_config = generate_scheduler_kv_cache_config(kv_configs)
+    kv_config.hash_block_size = kv_config.cache_hit_alignment_tokens = capacity.block_size
+    config.cache_config.num_gpu_blocks = kv_config.num_blocks
+
+    if dram_blocks := capacity.dram_bytes // capacity.block_bytes:
+        disk = Path() if capacity.disk_bytes else None
+        sizes = launch.TierSizes("virtual", dram_blocks * spec.page_size_bytes, disk)
+        config.kv_transfer_config = launch.transfer_config(sizes)
+        config.kv_transfer_config.kv_connector_extra_config.update(
+            spec_name="VirtualSpec", spec_module_path="coda.engine.virtual.tiers"
+        )
+    return config, kv_config

@@ -1,0 +1,266 @@
+"""vLLM's engine loop, on virtual time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from vllm import SamplingParams
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output import StructuredOutputManager
+
+from coda.costs.setup import Setup
+from coda.costs.state import StateCosts
+from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
+from coda.engine.telemetry import Telemetry
+from coda.engine.tiers.stack import Tiers
+from coda.engine.virtual.clock import Link
+from coda.engine.virtual.config import engine_config
+from coda.engine.virtual.steps import StepTimer
+from coda.engine.virtual.tiers import Host
+from coda.settings import Policy
+from coda.wire import Snapshot
+
+EMPTY_STEP_MS = 1.0
+"""vLLM sleeps this long after a step in which the model did not run."""
+SETTLING_STEPS = 2
+"""Real steps after any event. The tiers may notice it only at the end of the first."""
+_TOKEN = 7
+_TIER_NAMES = {"host": "dram", "disk": "disk"}
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job:
+    """A request as a simulated client sees it."""
+
+    request_id: str
+    session: str | None
+    prompt_tokens: int
+    output_tokens: int
+    block_hashes: list[bytes]
+    """Of the prompt's whole blocks. The worker appends those of the output."""
+    new_hash: Callable[[], bytes]
+    on_token: Callable[[], None] = lambda: None
+    on_end: Callable[[], None] = lambda: None
+    hit_tokens: dict[str, int] = field(default_factory=dict)
+    """By tier, once admitted."""
+
+
+class VirtualWorker:
+    """Steps in which only tokens are appended bypass the scheduler, unless `skip` is off."""
+
+    def __init__(
+        self, setup: Setup, policy: Policy, host: Host, *, skip: bool = True, is_async: bool = False
+    ) -> None:
+        self._setup, self._clock, self._skip = setup, host.clock, skip
+        self._timer = StepTimer(setup, policy.attention)
+        self._restores, self._stores = Link(host.clock), Link(host.clock)
+        self.scheduler = _scheduler(setup, policy, host, self._wake, is_async)
+        self._telemetry = Telemetry(self.scheduler)
+        self._jobs: dict[str, Job] = {}
+        self._inbox: list[Callable[[], object]] = []
+        self._ended_transfers: dict[int, str | None] = {}  # By job: the request that it restored.
+        self._is_looping = False
+        self._num_unsettled = 0
+        self._rows: list[Job] = []  # Of the steps being skipped.
+        self._lengths: list[int] = []
+        self._num_skippable = self._num_skipped = 0
+
+    def submit(self, job: Job) -> None:
+        self._inbox.append(partial(self.scheduler.add_request, self.request(job)))
+        self._wake()
+
+    def end_round(self, session: str, tools: Sequence[str]) -> None:
+        self._inbox.append(partial(self.scheduler.sessions.end_round, session, tools))
+        self._wake()
+
+    def ask_snapshot(self, on_answer: Callable[[Snapshot], None]) -> None:
+        """Answered between two steps, as a live worker does."""
+
+        def answer() -> None:
+            self._catch_up()
+            on_answer(self._telemetry.snapshot())
+
+        if self._is_looping:
+            self._inbox.append(answer)
+        else:
+            answer()
+
+    def request(self, job: Job) -> Request:
+        size = self._setup.capacity.block_size
+        request = Request(
+            job.request_id,
+            np.zeros(job.prompt_tokens, np.int32),
+            SamplingParams(max_tokens=job.output_tokens, ignore_eos=True),
+            None,
+            arrival_time=self._clock.now_ms / 1e3,
+            session_id=job.session,
+            block_hashes=job.block_hashes,
+            block_hasher=lambda r: [
+                job.new_hash() for _ in range(len(r.block_hashes), r.num_tokens // size)
+            ],
+        )
+        job.block_hashes = request.block_hashes
+        self._jobs[job.request_id] = job
+        return request
+
+    def start_step(self) -> tuple[SchedulerOutput, list[list[int]], float]:
+        """Schedule. Returns the step, the tokens that it will sample, and its duration."""
+        scheduler = self.scheduler
+        step = scheduler.schedule()
+        decoding, prefills, sampled = [], [], []
+        for request_id, num_new in step.num_scheduled_tokens.items():
+            request = scheduler.requests[request_id]
+            sampled.append([] if request.is_prefill_chunk else [_TOKEN])
+            if num_new == 1:
+                decoding.append(request.num_computed_tokens)
+            else:
+                prefills.append((num_new, request.num_computed_tokens - num_new))
+        duration_ms = self._timer.step_ms(decoding, prefills) if sampled else EMPTY_STEP_MS
+        self._start_transfers(step, duration_ms)
+        if prefills or step.scheduled_new_reqs or step.preempted_req_ids:
+            self._num_unsettled = SETTLING_STEPS
+        return step, sampled, duration_ms
+
+    def end_step(self, step: SchedulerOutput, sampled: list[list[int]]) -> None:
+        request_ids = list(step.num_scheduled_tokens)
+        output = ModelRunnerOutput(req_ids=request_ids, sampled_token_ids=sampled)
+        if ended := self._ended_transfers:
+            self._ended_transfers, self._num_unsettled = {}, SETTLING_STEPS
+            output.kv_connector_output = KVConnectorOutput(
+                finished_recving=sorted(filter(None, ended.values())),
+                kv_connector_worker_meta=OffloadingWorkerMetadata(dict.fromkeys(ended, 1)),
+            )
+        for batch in self.scheduler.update_from_output(step, output).values():
+            for result in batch.outputs:
+                job = self._jobs[result.request_id]
+                if result.prefill_stats is not None:
+                    job.hit_tokens["gpu"] = result.prefill_stats.num_local_cached_tokens
+                for _ in result.new_token_ids:
+                    job.on_token()
+                if result.finished:
+                    del self._jobs[result.request_id]
+                    self._num_unsettled = SETTLING_STEPS
+                    job.on_end()
+
+    def _wake(self) -> None:
+        self._num_unsettled = SETTLING_STEPS
+        if not self._is_looping:
+            self._is_looping = True
+            self._clock.after(0, self._loop)
+
+    def _loop(self) -> None:
+        inbox, self._inbox = self._inbox, []
+        for message in inbox:
+            message()
+        is_settled = not self._num_unsettled and self._clock.now_ms < self.scheduler.wake_at_ms
+        if is_settled and self._num_skippable:
+            self._lengths = [length + 1 for length in self._lengths]
+            self._clock.after(self._timer.step_ms(self._lengths), self._end_skipped_step)
+            return
+        self._catch_up()
+        self._num_skippable = 0
+        if not self.scheduler.has_requests() or (is_settled and not self.scheduler.running):
+            self._is_looping = False  # A live engine polls, and finds nothing until the next event.
+            if self.scheduler.wake_at_ms < float("inf") and self.scheduler.has_requests():
+                self._clock.at(self.scheduler.wake_at_ms, self._wake)
+            return
+        self._num_unsettled = max(0, self._num_unsettled - 1)
+        step, sampled, duration_ms = self.start_step()
+        self._clock.after(duration_ms, partial(self._end_real_step, step, sampled))
+
+    def _end_real_step(self, step: SchedulerOutput, sampled: list[list[int]]) -> None:
+        self.end_step(step, sampled)
+        running, size = self.scheduler.running, self._setup.capacity.block_size
+        if self._skip and running and len(running) == len(sampled) and all(sampled):
+            # Up to the step that would fill a block, need a new one, or end a request.
+            self._num_skippable = min(
+                min(
+                    r.num_computed_tokens % size and size - 1 - r.num_computed_tokens % size,
+                    r.max_tokens - r.num_output_tokens - 1,
+                )
+                for r in running
+            )
+            self._rows = [self._jobs[r.request_id] for r in running]
+            self._lengths = [r.num_computed_tokens for r in running]
+        self._loop()
+
+    def _end_skipped_step(self) -> None:
+        self._num_skippable -= 1
+        self._num_skipped += 1
+        for job in self._rows:
+            job.on_token()
+        if self._ended_transfers:  # A real step would have reported them at its end.
+            self._catch_up()
+            self.end_step(SchedulerOutput.make_empty(), [])
+        self._loop()
+
+    def _catch_up(self) -> None:
+        if count := self._num_skipped:
+            self._num_skipped = 0
+            self.scheduler.counters["scheduled_tokens"] += count * len(self._rows)
+            for request in self.scheduler.running:
+                request.append_output_token_ids([_TOKEN] * count)
+                request.num_computed_tokens += count
+
+    def _start_transfers(self, step: SchedulerOutput, duration_ms: float) -> None:
+        """As on a GPU: both start once the step's forward pass has been launched."""
+        transfers = step.kv_connector_metadata
+        if transfers is None or not (transfers.load_jobs or transfers.store_jobs):
+            return
+        self._num_unsettled = SETTLING_STEPS
+        curve, block_bytes = self._setup.state.restore, self._setup.capacity.block_bytes
+        for job_id, load in transfers.load_jobs.items():
+            self._count_hits(self.scheduler.requests[load.req_id])
+            time_ms = curve(len(load.dst_spec.block_ids) * block_bytes)
+            self._restores.carry(time_ms, partial(self._end_transfer, job_id, load.req_id))
+        for job_id, store in transfers.store_jobs.items():
+            time_ms = curve(len(store.src_spec.block_ids) * block_bytes)
+            on_done = partial(self._end_transfer, job_id, None)
+            self._clock.after(duration_ms, partial(self._stores.carry, time_ms, on_done))
+
+    def _count_hits(self, request: Request) -> None:
+        if not request.num_preemptions:
+            num_tokens = request.prefill_stats.num_external_cached_tokens
+            sources = self.scheduler.connector.get_external_cache_hit_sources(request, num_tokens)
+            for source, count in sources.items():
+                self._jobs[request.request_id].hit_tokens[_TIER_NAMES[source.value]] = count
+
+    def _end_transfer(self, job_id: int, restored: str | None) -> None:
+        self._ended_transfers[job_id] = restored
+        self._wake()
+
+
+def _scheduler(
+    setup: Setup, policy: Policy, host: Host, wake: Callable[[], None], is_async: bool
+) -> CodaScheduler:
+    config, kv_config = engine_config(setup.capacity, policy)
+    config.scheduler_config.async_scheduling = is_async
+    base: Any = CodaAsyncScheduler if is_async else CodaScheduler
+
+    class Virtual(base):
+        def now_ms(self) -> float:
+            return host.clock.now_ms
+
+        def _state_costs(self) -> StateCosts:
+            return setup.state
+
+        def _open_tiers(self, tiers: Tiers) -> None:
+            tiers.chunk_bytes = tiers.chunk_tokens * setup.capacity.kv_bytes_per_token
+            host.attach(tiers, setup.state.restore, setup.state.load, wake)
+
+        def _build_kv_connector_meta(self, connector: Any, step: SchedulerOutput) -> Any:
+            step.finished_req_ids = sorted(step.finished_req_ids)  # A set's order varies by run.
+            return super()._build_kv_connector_meta(connector, step)
+
+    scheduler: CodaScheduler = Virtual(
+        vllm_config=config,
+        kv_cache_config=kv_config,
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=setup.capacity.block_size,
+    )
+    return scheduler

@@ -1,0 +1,1 @@
+"""Agents, the gateway's routing and real schedulers, on a virtual clock."""

@@ -1,0 +1,145 @@
+"""One simulated run: the same agents and the same result as `coda bench`."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count
+
+from coda.bench.metrics import CacheCounts, Record, Result, Slo, summarize
+from coda.bench.workload import Agent, Load, Step, Workload
+from coda.costs.setup import Setup
+from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.tiers import Host, VirtualDisk
+from coda.engine.virtual.worker import Job, VirtualWorker
+from coda.gateway.config import Timing
+from coda.gateway.placement import Placement, Ticket, WorkerState
+from coda.policy.routing import Decision, Router
+from coda.settings import Policy
+from coda.sim.conversation import Conversation
+from coda.traces.model import Session
+from coda.wire import Snapshot
+
+NETWORK_MS = 1.0
+"""From a client to its worker's scheduler, and from a response's end to the worker's hearing of it."""
+
+
+class Worker(WorkerState):
+    def __init__(self, engine: VirtualWorker) -> None:
+        super().__init__()
+        self.engine = engine
+
+
+@dataclass(slots=True)
+class Round:
+    """One request, for analyses beyond the result."""
+
+    agent: int
+    session: str
+    step: Step
+    record: Record
+    decision: Decision[Worker]
+    hit_tokens: dict[str, int]
+
+
+class Simulation:
+    """All workers are on one host, and each has the setup's capacity."""
+
+    def __init__(
+        self,
+        sessions: Sequence[Session],
+        load: Load,
+        setup: Setup,
+        policy: Policy,
+        num_workers: int = 1,
+        *,
+        skip: bool = True,
+    ) -> None:
+        capacity = setup.capacity
+        longest = min(load.max_context or capacity.max_model_len, capacity.max_model_len)
+        self.workload = Workload(sessions, replace(load, max_context=longest))
+        self.clock, self.rounds = Clock(), list[Round]()
+        host = Host(self.clock, VirtualDisk(capacity.disk_bytes * num_workers))
+        self.workers = [
+            Worker(VirtualWorker(setup, policy, host, skip=skip)) for _ in range(num_workers)
+        ]
+        self._placement = Placement(self.workers, Router(policy.routing))
+        self._block_size, self._request_ids = capacity.block_size, count()
+
+    def run(self, slo: Slo) -> Result:
+        started, load = time.perf_counter(), self.workload.load
+        for number, agent in enumerate(self.workload.agents()):
+            self.clock.at(agent.start_s * 1e3, partial(self._send, number, self._script(agent)))
+        if len(self.workers) > 1:
+            for worker in self.workers:
+                self._poll(worker)
+        self.clock.run_until(load.end_s * 1e3)
+
+        hits: Counter[str] = Counter()
+        measured = [r for r in self.rounds if (r.record.ended_s or -1) >= load.warmup_s]
+        for round_ in measured:
+            hits.update(round_.hit_tokens)
+        return summarize(
+            [round_.record for round_ in self.rounds],
+            self.workload,
+            slo,
+            end_s=load.end_s,
+            wall_s=time.perf_counter() - started,
+            simulated=True,
+            cache=CacheCounts(sum(r.step.prompt_tokens for r in measured), hits),
+        )
+
+    def _script(self, agent: Agent) -> Iterator[tuple[str, Conversation, Step]]:
+        for replay in agent.replays:
+            conversation = Conversation(
+                self.workload.system_tokens, self._block_size, replay.number
+            )
+            for step in replay.steps:
+                yield str(replay.number), conversation, step
+
+    def _send(self, agent: int, script: Iterator[tuple[str, Conversation, Step]]) -> None:
+        if (turn := next(script, None)) is None:
+            return
+        (session, conversation, step), clock = turn, self.clock
+        record = Record(
+            window_start_s=self.workload.load.warmup_s,
+            sent_s=clock.now_ms / 1e3,
+            prompt_tokens=step.prompt_tokens,
+            new_tokens=conversation.advance(step),
+        )
+        ticket = self._placement.place(session, step.prompt_tokens)
+        assert ticket is not None
+        engine = ticket.decision.worker.engine
+
+        def on_end(ticket: Ticket[Worker] = ticket) -> None:
+            record.cached_tokens = sum(job.hit_tokens.values())
+            record.end(clock.now_ms / 1e3)
+            conversation.block_hashes = job.block_hashes
+            self._placement.finish(ticket, prompt_tokens=step.prompt_tokens)
+            if step.tools is not None:
+                clock.after(NETWORK_MS, partial(engine.end_round, session, step.tools))
+            clock.after(step.gap_s * 1e3, partial(self._send, agent, script))
+
+        job = Job(
+            request_id=f"{next(self._request_ids):09}",
+            session=session,
+            prompt_tokens=step.prompt_tokens,
+            output_tokens=step.output_tokens,
+            block_hashes=conversation.block_hashes,
+            new_hash=conversation.new_hash,
+            on_token=lambda: record.add_tokens(clock.now_ms / 1e3, 1),
+            on_end=on_end,
+        )
+        self.rounds.append(Round(agent, session, step, record, ticket.decision, job.hit_tokens))
+        clock.after(NETWORK_MS, partial(engine.submit, job))
+
+    def _poll(self, worker: Worker) -> None:
+        """As the gateway does: one question at a time, and a pause after each answer."""
+        poll = self._placement.begin_poll(worker)
+
+        def on_answer(snapshot: Snapshot) -> None:
+            self._placement.end_poll(worker, poll, snapshot)
+            self.clock.after(Timing().snapshot_interval_s * 1e3, partial(self._poll, worker))
+
+        worker.engine.ask_snapshot(on_answer)
