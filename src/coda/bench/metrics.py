@@ -1,0 +1,230 @@
+"""Records in, result out. No clock and no I/O: times are seconds since the run began."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coda.bench.workload import Load, Workload, check_range
+
+RESULT_VERSION = 1
+TIERS = ("gpu", "dram", "disk")
+
+
+@dataclass(slots=True, kw_only=True)
+class Record:
+    """What happened to one request. A request that has not ended is unfinished."""
+
+    window_start_s: float
+    sent_s: float
+    """The first attempt's time, whatever retries follow."""
+    prompt_tokens: int
+    new_tokens: int
+    """The part of the prompt that is new to its session."""
+    cached_tokens: int | None = None
+    first_token_s: float | None = None
+    last_token_s: float | None = None
+    ended_s: float | None = None
+    error: str | None = None
+    output_tokens: int = 0
+    window_tokens: float = 0
+    longest_wait_s: float = 0
+    """Among the waits for a token that ended in the window."""
+
+    def add_tokens(self, now_s: float, count: int) -> None:
+        if now_s >= self.window_start_s:
+            self.window_tokens += count
+            self.longest_wait_s = max(self.longest_wait_s, self.waited_s(now_s))
+        if self.first_token_s is None:
+            self.first_token_s = now_s
+        self.last_token_s = now_s
+        self.output_tokens += count
+
+    def correct_count(self, output_tokens: int) -> None:
+        """Takes the server's total where chunks were counted in place of tokens."""
+        self.window_tokens *= output_tokens / self.output_tokens
+        self.output_tokens = output_tokens
+
+    def end(self, now_s: float, error: str | None = None) -> None:
+        self.ended_s = now_s
+        self.error = error
+
+    def waited_s(self, now_s: float) -> float:
+        return now_s - (self.sent_s if self.last_token_s is None else self.last_token_s)
+
+    def ttft_s(self, now_s: float) -> float:
+        """With no token yet, the least that it can be."""
+        return (now_s if self.first_token_s is None else self.first_token_s) - self.sent_s
+
+    def tbt_s(self, now_s: float) -> float | None:
+        """The mean time between tokens. If unfinished, as if the next token came now."""
+        if self.first_token_s is None or self.last_token_s is None:
+            return None
+        if self.ended_s is None:
+            return (now_s - self.first_token_s) / self.output_tokens
+        if self.output_tokens < 2:
+            return None
+        return (self.last_token_s - self.first_token_s) / (self.output_tokens - 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Slo:
+    ttft_s: float = 1.0
+    ttft_ms_per_1k: float = 62.5
+    """Added for each 1,000 prompt tokens."""
+    tbt_ms: float = 100.0
+
+    def __post_init__(self) -> None:
+        check_range("--slo-ttft", self.ttft_s, 1_000_000, zero=True)
+        check_range("--slo-ttft-ms-per-1k", self.ttft_ms_per_1k, 1_000_000, zero=True)
+        check_range("--slo-tbt-ms", self.tbt_ms, 1_000_000)
+
+    def holds(self, record: Record, now_s: float) -> bool:
+        """Whether a request met the SLO or, if unfinished, still keeps to it."""
+        allowed_s = self.ttft_s + self.ttft_ms_per_1k * record.prompt_tokens / 1e6
+        return (
+            record.error is None
+            and record.ttft_s(now_s) <= allowed_s
+            and (record.tbt_s(now_s) or 0) * 1000 <= self.tbt_ms
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class CacheCounts:
+    """The server's own count over the window: prompt tokens looked up, and found by tier."""
+
+    prompt_tokens: float
+    hit_tokens: Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """All None where there was nothing to measure."""
+
+    mean: float | None = None
+    p50: float | None = None
+    p95: float | None = None
+    max: float | None = None
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        if not values:
+            return cls()
+        return cls(float(np.mean(values)), *np.quantile(values, [0.5, 0.95, 1]).tolist())
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """The object that `--json` prints. docs/bench.md defines each key."""
+
+    version: int = RESULT_VERSION
+    simulated: bool
+    requests: int
+    failed: int
+    unfinished: int
+    overdue: int
+    output_tps: float
+    slo_tps: float
+    slo_attainment: float | None
+    request_rps: float
+    useful_tps: float
+    longest_wait_s: float
+    ttft_s: Spread
+    tbt_s: Spread
+    e2e_s: Spread
+    reuse: dict[str, float | None]
+    decode_concurrency: float
+    queue_length: float
+    window_s: float
+    wall_s: float
+    rounds_left_out: int
+    errors: dict[str, int]
+    load: Load
+    slo: Slo
+    model: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def summarize(
+    records: Sequence[Record],
+    workload: Workload,
+    slo: Slo,
+    *,
+    end_s: float,
+    wall_s: float,
+    simulated: bool,
+    cache: CacheCounts | None = None,
+) -> Result:
+    """Measures from the warm-up's end to `end_s`, after which no record may have changed."""
+    start_s = workload.load.warmup_s
+    window_s = end_s - start_s
+    seen = [r for r in records if r.ended_s is None or r.ended_s >= start_s]
+    failed = [r for r in seen if r.error is not None]
+    served = [r for r in seen if r.error is None]
+    completed = [r for r in served if r.ended_s is not None]
+    unfinished = [r for r in served if r.ended_s is None]
+    overdue = [r for r in unfinished if not slo.holds(r, end_s)]
+    num_judged = len(completed) + len(failed) + len(overdue)
+    num_met = sum(slo.holds(r, end_s) for r in completed)
+
+    def until_s(record: Record) -> float:
+        return end_s if record.ended_s is None else record.ended_s
+
+    def mean_count(spans: Sequence[tuple[float, float]]) -> float:
+        return sum(max(0, last - max(first, start_s)) for first, last in spans) / window_s
+
+    # Those still starving count with their wait so far, or starving them would lower the TTFT.
+    starving = [r for r in overdue if r.first_token_s is None]
+    started = [r for r in served if r.first_token_s is not None and r.first_token_s >= start_s]
+    return Result(
+        simulated=simulated,
+        requests=len(completed),
+        failed=len(failed),
+        unfinished=len(unfinished),
+        overdue=len(overdue),
+        output_tps=sum(r.window_tokens for r in served) / window_s,
+        slo_tps=sum(r.window_tokens for r in served if slo.holds(r, end_s)) / window_s,
+        slo_attainment=num_met / num_judged if num_judged else None,
+        request_rps=len(completed) / window_s,
+        useful_tps=sum(r.new_tokens + r.window_tokens for r in completed) / window_s,
+        longest_wait_s=max(
+            [r.longest_wait_s for r in seen]
+            + [r.waited_s(until_s(r)) for r in failed + unfinished],
+            default=0.0,
+        ),
+        ttft_s=Spread.of([r.ttft_s(end_s) for r in started + starving]),
+        tbt_s=Spread.of([s for r in completed + overdue if (s := r.tbt_s(end_s)) is not None]),
+        e2e_s=Spread.of([until_s(r) - r.sent_s for r in completed]),
+        reuse=_reuse(completed, cache),
+        decode_concurrency=mean_count(
+            [(r.first_token_s, until_s(r)) for r in seen if r.first_token_s is not None]
+        ),
+        queue_length=mean_count([(r.sent_s, r.sent_s + r.ttft_s(until_s(r))) for r in seen]),
+        window_s=window_s,
+        wall_s=wall_s,
+        rounds_left_out=workload.num_left_out,
+        errors=dict(Counter(r.error for r in failed if r.error).most_common(10)),
+        load=workload.load,
+        slo=slo,
+    )
+
+
+def _reuse(completed: Sequence[Record], cache: CacheCounts | None) -> dict[str, float | None]:
+    """Our own requests' usage gives the total; the server's counters divide it among tiers."""
+    hit_tokens = math.fsum(cache.hit_tokens.values()) if cache else 0
+    if any(r.cached_tokens is not None for r in completed):
+        # Some servers leave the field out when it is zero.
+        cached_tokens = sum(r.cached_tokens or 0 for r in completed)
+        total = cached_tokens / sum(r.prompt_tokens for r in completed)
+    elif cache and cache.prompt_tokens:
+        total = hit_tokens / cache.prompt_tokens
+    else:
+        return {"total": None}
+    total = min(total, 1.0)
+    reuse: dict[str, float | None] = {"total": total}
+    if cache and (hit_tokens or not total):
+        for tier, tokens in (dict.fromkeys(TIERS, 0.0) | dict(cache.hit_tokens)).items():
+            reuse[tier] = total * tokens / hit_tokens if hit_tokens else 0.0
+    return reuse | {"recomputed": 1 - total}

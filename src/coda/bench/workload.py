@@ -1,0 +1,170 @@
+"""What is sent when. No clock and no I/O: a driver, live or simulated, supplies both."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coda.errors import UserError
+from coda.traces.model import SYSTEM_PREFIX_TOKENS, Session
+
+MAX_AGENTS = 10_000
+MAX_RATE = 10_000
+MAX_SCALE = 100
+MAX_SECONDS = 7 * 86_400
+MAX_CONTEXT_TOKENS = 2**24
+MAX_SESSIONS = 200_000
+"""How many sessions one run may start at a rate."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """How a trace is replayed. Exactly one of `agents` and `rate` is set."""
+
+    agents: int | None = None
+    rate: float | None = None
+    seed: int = 0
+    scale: float = 1.0
+    output_scale: float = 1.0
+    max_gap_s: float | None = None
+    max_context: int | None = None
+    warmup_s: float = 0.0
+    duration_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        if (self.agents is None) == (self.rate is None):
+            raise UserError("Give either --agents or --rate, not both.")
+        check_range("--agents", self.agents, MAX_AGENTS)
+        check_range("--rate", self.rate, MAX_RATE)
+        check_range("--seed", self.seed, math.inf, zero=True)
+        check_range("--scale", self.scale, MAX_SCALE)
+        check_range("--output-scale", self.output_scale, MAX_SCALE)
+        check_range("--max-gap", self.max_gap_s, MAX_SECONDS, zero=True)
+        check_range("--max-context", self.max_context, MAX_CONTEXT_TOKENS)
+        check_range("--warmup", self.warmup_s, MAX_SECONDS, zero=True)
+        check_range("--duration", self.duration_s, MAX_SECONDS)
+
+    @property
+    def end_s(self) -> float:
+        return self.warmup_s + self.duration_s
+
+
+def check_range(flag: str, value: float | None, most: float, *, zero: bool = False) -> None:
+    if value is None or 0 < value <= most or (zero and value == 0):
+        return
+    limit = f" and at most {most:,}" if most < math.inf else ""
+    raise UserError(f"{flag} must be {'0 or more' if zero else 'above 0'}{limit}, not {value}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """A round, scaled."""
+
+    prompt_tokens: int
+    output_tokens: int
+    after_compaction: bool
+    tools: tuple[str, ...] | None
+    gap_s: float
+    """The pause after the response."""
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """One pass through a session. Its number, unique in the run, sets its prompts apart."""
+
+    number: int
+    steps: Sequence[Step]
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    """From `start_s` on, plays each step of each replay, once the last step's gap has passed."""
+
+    start_s: float
+    replays: Iterator[Replay]
+
+
+class Workload:
+    """A trace under a load. The same seed gives each agent the same sessions on any server."""
+
+    def __init__(self, sessions: Sequence[Session], load: Load) -> None:
+        self.load = load
+        self.system_tokens = round(SYSTEM_PREFIX_TOKENS * load.scale)
+        self._scripts = [steps for session in sessions if (steps := _script(session, load))]
+        self.num_rounds = sum(map(len, self._scripts))
+        self.num_left_out = sum(map(len, sessions)) - self.num_rounds
+        if not self._scripts:
+            raise UserError(
+                f"No round fits in a context of {load.max_context or MAX_CONTEXT_TOKENS:,} tokens. "
+                f"Shrink them with {fitting_flags(sessions, load)}."
+            )
+        self._decks: dict[int, np.ndarray] = {}
+
+    def agents(self) -> list[Agent]:
+        """Everyone who takes part, by start time."""
+        if self.load.rate is not None:
+            return self._arrivals(self.load.rate)
+        count = self.load.agents or 0
+        return [Agent(0.0, map(self._draw, itertools.count(i, count))) for i in range(count)]
+
+    def _draw(self, number: int) -> Replay:
+        """Deals from shuffled decks, so that no session repeats before all have been played."""
+        deck, position = divmod(number, len(self._scripts))
+        if deck not in self._decks:
+            rng = np.random.default_rng([self.load.seed, 0, deck])
+            self._decks[deck] = rng.permutation(len(self._scripts))
+        return Replay(number, self._scripts[self._decks[deck][position]])
+
+    def _arrivals(self, rate: float) -> list[Agent]:
+        """Poisson arrivals that have been going on since long before the run.
+
+        Sessions last for hours, so a run that began empty would offer far less than `rate`.
+        """
+        rng = np.random.default_rng([self.load.seed, 1])
+        sessions_per_s = rate * len(self._scripts) / self.num_rounds
+        idle_s = sum(step.gap_s for steps in self._scripts for step in steps) / len(self._scripts)
+        if sessions_per_s * (self.load.end_s + idle_s) > MAX_SESSIONS:
+            raise UserError(
+                f"This load would start over {MAX_SESSIONS:,} sessions. "
+                "Lower --rate, --duration or --max-gap."
+            )
+        count = rng.poisson(sessions_per_s * self.load.end_s)
+        starts = np.sort(rng.uniform(0, self.load.end_s, count)).tolist()
+        arrivals = [(start_s, self._draw(i).steps) for i, start_s in enumerate(starts)]
+        for steps in self._scripts:
+            gap_ends_s = np.cumsum([step.gap_s for step in steps])
+            count = rng.poisson(sessions_per_s / len(self._scripts) * gap_ends_s[-1])
+            for age_s in rng.uniform(0, gap_ends_s[-1], count):
+                last_played = int(np.searchsorted(gap_ends_s, age_s))
+                arrivals.append((float(gap_ends_s[last_played] - age_s), steps[last_played + 1 :]))
+        arrivals.sort(key=lambda arrival: arrival[0])
+        return [
+            Agent(start_s, iter([Replay(number, steps)]))
+            for number, (start_s, steps) in enumerate(arrivals)
+            if start_s < self.load.end_s and steps
+        ]
+
+
+def _script(session: Session, load: Load) -> list[Step]:
+    steps = []
+    compacted = False
+    max_gap_s = math.inf if load.max_gap_s is None else load.max_gap_s
+    for round_ in session:
+        compacted |= round_.after_compaction  # Holds for the next round if this one is left out.
+        prompt_tokens = max(1, round(round_.input_tokens * load.scale))
+        output_tokens = max(1, round(round_.output_tokens * load.output_scale))
+        if prompt_tokens + output_tokens > (load.max_context or MAX_CONTEXT_TOKENS):
+            continue
+        gap_s = 0.0 if round_ is session[-1] else min((round_.gap_ms or 0) / 1000, max_gap_s)
+        steps.append(Step(prompt_tokens, output_tokens, compacted, round_.tool_names, gap_s))
+        compacted = False
+    return steps
+
+
+def fitting_flags(sessions: Sequence[Session], load: Load) -> str:
+    """The scales at which about nine rounds in ten fit the load's context."""
+    lengths = [r.input_tokens + r.output_tokens for session in sessions for r in session]
+    scale = 0.9 * (load.max_context or MAX_CONTEXT_TOKENS) / np.quantile(lengths, 0.9)
+    return f"--scale {scale:.2g} --output-scale {min(scale, load.output_scale):.2g}"

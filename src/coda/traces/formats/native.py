@@ -1,0 +1,72 @@
+"""Coda's own format: a header line, then one JSON object for each round."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import msgspec
+
+from coda.traces.formats.base import NumberedRounds, Reader, has_fields, non_negative
+from coda.traces.model import Round, Session, ToolCall, tool_name
+from coda.traces.source import Count, Duration, Source
+
+FORMAT = "coda-trace"
+VERSION = 1
+
+
+class _Call(msgspec.Struct):
+    name: str
+    ms: Duration | None = None
+
+
+class _Row(msgspec.Struct):
+    """The header, or a round."""
+
+    format: str | None = None
+    version: int = VERSION
+    session: str | int | None = None
+    round: Count | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    tools: list[_Call] | None = None
+    gap_ms: Duration | None = None
+    after_compaction: bool | None = None
+
+
+class NativeReader(Reader):
+    name = "coda"
+
+    @staticmethod
+    def recognises(record: Mapping[str, object]) -> bool:
+        return record.get("format") == FORMAT or has_fields(record, ["session", "input_tokens"])
+
+    def read(self, source: Source) -> None:
+        rounds = NumberedRounds()
+        num_headers = 0  # Files may be joined, and each numbers its sessions from 0.
+        for row in source.rows(_Row):
+            if row.format == FORMAT:
+                if row.version > VERSION:
+                    raise source.error(f"trace version {row.version} needs a newer Coda.")
+                num_headers += 1
+                continue
+            if row.session is None or row.input_tokens is None or row.output_tokens is None:
+                raise source.error("a round needs `session`, `input_tokens` and `output_tokens`.")
+            tools = None
+            if row.tools is not None:
+                tools = tuple(ToolCall(tool_name(c.name), non_negative(c.ms)) for c in row.tools)
+            round_ = Round(
+                row.input_tokens,
+                row.output_tokens,
+                tools,
+                non_negative(row.gap_ms),
+                bool(row.after_compaction),
+            )
+            rounds.add(source, (num_headers, str(row.session)), row.round, round_)
+        self.sessions += rounds.sessions()
+
+
+def encode(sessions: Iterable[Session]) -> Iterator[bytes]:
+    """The file's lines. Sessions are numbered, so that no identifier is carried over."""
+    yield msgspec.json.encode({"format": FORMAT, "version": VERSION}) + b"\n"
+    for number, session in enumerate(sessions):
+        for index, round_ in enumerate(session):
+            row = {"session": str(number), "round": index} | msgspec.structs.asdict(round_)
+            yield msgspec.json.encode(row) + b"\n"

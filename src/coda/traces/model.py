@@ -1,0 +1,53 @@
+"""Sessions and rounds: numbers and tool names, never text."""
+
+import re
+import sys
+
+import msgspec
+
+from coda.wire import MAX_TOOL_NAME_CHARS
+
+SYSTEM_PREFIX_TOKENS = 15_000
+"""What all sessions share: about the size of Claude Code's system prompt and tool definitions."""
+
+_TOOL_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_TOOL_NAME_CHARS}}}", re.ASCII)
+
+
+class ToolCall(msgspec.Struct, gc=False):
+    name: str
+    ms: float | None = None
+    """Until the result; None if none came."""
+
+
+class Round(msgspec.Struct, gc=False):
+    """One request and its response."""
+
+    input_tokens: int
+    """The whole prompt."""
+    output_tokens: int
+    tools: tuple[ToolCall, ...] | None = None
+    """Empty when the session next waits for a person; None when the trace does not say."""
+    gap_ms: float | None = None
+    """From this response's end to the next request."""
+    after_compaction: bool = False
+
+    @property
+    def tool_names(self) -> tuple[str, ...] | None:
+        return None if self.tools is None else tuple(call.name for call in self.tools)
+
+
+Session = list[Round]
+
+
+def tool_name(name: str) -> str:
+    """A name that is safe to print and to share. An MCP tool's would reveal a private server's."""
+    if name.startswith("mcp__"):
+        return "mcp"
+    return sys.intern(name) if _TOOL_NAME.fullmatch(name) else "other"
+
+
+def reusable_tokens(previous: Round, current: Round) -> int:
+    """How much of a prompt the session's last round left in a perfect cache."""
+    if current.after_compaction:
+        return min(SYSTEM_PREFIX_TOKENS, previous.input_tokens, current.input_tokens)
+    return min(previous.input_tokens + previous.output_tokens, current.input_tokens)

@@ -1,0 +1,99 @@
+"""Reading files and folders of any format, recognised by content."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from coda.errors import UserError
+from coda.traces.formats.base import Reader
+from coda.traces.formats.claude import ClaudeReader
+from coda.traces.formats.codex import CodexReader
+from coda.traces.formats.mooncake import MooncakeReader
+from coda.traces.formats.native import NativeReader
+from coda.traces.formats.tracelab import TraceLabReader, TraceLabTableReader
+from coda.traces.formats.weka import WekaReader
+from coda.traces.model import Session
+from coda.traces.source import Notes, Source, parse_object
+from coda.traces.table import find_header
+
+MAX_RECORDS_TO_RECOGNISE = 1000
+
+_JSON_READERS = (
+    NativeReader,
+    ClaudeReader,
+    CodexReader,
+    TraceLabReader,
+    WekaReader,
+    MooncakeReader,
+)
+_KNOWN = "Coda reads logs of Claude Code and Codex, and traces of TraceLab, kv-cache-tester, \
+Mooncake and its own."
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    sessions: list[Session]
+    files: dict[str, int]
+    """How many were read, by format."""
+    notes: list[str]
+    """What was skipped or estimated."""
+
+
+def read_trace(paths: Sequence[Path]) -> Trace:
+    """A named file must be a trace. In a folder, other files are skipped and counted."""
+    notes = Notes()
+    readers: dict[type[Reader], Reader] = {}
+    files: Counter[str] = Counter()
+    for path, is_named in _files(paths):
+        source = Source(path, notes)
+        try:
+            kind = _recognise(source)
+        except UserError:
+            if is_named:
+                raise
+            source.note("Unreadable files skipped")
+            continue
+        source.line = 0
+        if kind is not None:
+            readers.setdefault(kind, kind()).read(source)
+            files[kind.name] += 1
+        elif is_named:
+            raise source.error(f"not a trace in any known format.\n{_KNOWN}")
+        else:
+            source.note("Files of no known format skipped")
+    sessions = [session for reader in readers.values() for session in reader.sessions if session]
+    if not sessions:
+        raise UserError(f"Found no rounds in {', '.join(map(str, paths))}.\n{_KNOWN}")
+    for session in sessions:
+        session[-1].gap_ms = None
+    return Trace(sessions, dict(files), notes.lines())
+
+
+def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
+    """Each file once, and whether it was named itself."""
+    seen = set()
+    for path in paths:
+        try:
+            path = path.expanduser()
+            is_folder = path.is_dir()
+            if not is_folder and not path.is_file():
+                problem = "is not a regular file" if path.exists() else "does not exist"
+                raise UserError(f"{path} {problem}. Give a trace file, or a folder of them.")
+            found = sorted(p for p in path.rglob("*") if p.is_file()) if is_folder else [path]
+        except (OSError, RuntimeError) as error:
+            raise UserError(f"Cannot read {path}: {error}") from None
+        for file in found:
+            if (identity := file.resolve()) not in seen:
+                seen.add(identity)
+                yield file, not is_folder
+
+
+def _recognise(source: Source) -> type[Reader] | None:
+    for text in islice(source.records(), MAX_RECORDS_TO_RECOGNISE):
+        if (record := parse_object(text)) is not None:
+            for reader in _JSON_READERS:
+                if reader.recognises(record):
+                    return reader
+    return TraceLabTableReader if find_header(source, TraceLabTableReader.recognises) else None

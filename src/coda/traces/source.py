@@ -1,0 +1,143 @@
+"""One file as numbered lines and typed JSON rows, however it was saved."""
+
+import codecs
+import gzip
+import io
+import json
+import zlib
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from coda.errors import UserError
+
+MAX_RECORD_CHARS = 2**26
+"""The longest line, and the largest JSON document that spans lines."""
+MAX_TOKENS = 10**9
+MAX_MS = 10**12
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+Duration = Annotated[float, msgspec.Meta(ge=-MAX_MS, le=MAX_MS)]
+"""Clocks step back now and then; readers count a negative duration as zero."""
+
+Row = TypeVar("Row")
+
+
+class Notes:
+    """What reading skipped or estimated: how often, and where first."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, what: str, where: str) -> None:
+        self._counts[what] += 1
+        self._first.setdefault(what, where)
+
+    def lines(self) -> list[str]:
+        return [f"{what}: {n:,} (first: {self._first[what]})" for what, n in self._counts.items()]
+
+
+class Source:
+    """Each iteration reads the file afresh, and keeps `line` at the line last returned."""
+
+    def __init__(self, path: Path, notes: Notes) -> None:
+        self.path = path
+        self.line = 0
+        self._notes = notes
+
+    def again(self) -> "Source":
+        """The same file, for a second pass while one is under way."""
+        return Source(self.path, self._notes)
+
+    @property
+    def where(self) -> str:
+        name = "".join(c if c.isprintable() else "?" for c in str(self.path))
+        return f"{name}, line {self.line}" if self.line else name
+
+    def error(self, cause: str) -> UserError:
+        return UserError(f"{self.where}: {cause}")
+
+    def note(self, what: str) -> None:
+        self._notes.add(what, self.where)
+
+    def skip_line(self) -> None:
+        self.note("Stray or cut-off lines skipped")
+
+    def lines(self) -> Generator[str]:
+        self.line = 0
+        try:
+            with ExitStack() as stack:
+                raw: io.BufferedReader | gzip.GzipFile = stack.enter_context(self.path.open("rb"))
+                if raw.peek(2).startswith(b"\x1f\x8b"):
+                    raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
+                is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                text = io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", "replace")
+                while line := text.readline(MAX_RECORD_CHARS):
+                    self.line += 1
+                    if len(line) == MAX_RECORD_CHARS:
+                        raise self.error(f"the line is over {MAX_RECORD_CHARS >> 20} MiB long.")
+                    yield line.removeprefix("\ufeff")  # Joined files have one at each seam.
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            raise self.error("the gzip data is damaged or cut off. Copy the file again.") from None
+        except OSError as error:
+            raise self.error(f"cannot read it ({error.strerror}).") from None
+
+    def records(self) -> Iterator[str]:
+        """Each JSON record's text: a line, an element of an array, or the whole document."""
+        document = self._document()
+        if document is None:
+            yield from (line for line in self.lines() if not line.isspace())
+        else:
+            self.line = 0
+            yield from map(json.dumps, document if isinstance(document, list) else [document])
+
+    def rows(self, kind: type[Row]) -> Iterator[Row]:
+        """Skips and counts what is not a JSON object. An object of another shape is an error."""
+        decode = msgspec.json.Decoder(kind, strict=False).decode
+        for number, record in enumerate(self.records(), 1):
+            try:
+                yield decode(record)
+            except (msgspec.DecodeError, RecursionError):
+                # JavaScript writes half a surrogate pair where it cuts a string; msgspec refuses.
+                if (fields := parse_object(record)) is None:
+                    self.skip_line()
+                    continue
+                try:
+                    yield decode(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
+                except (msgspec.DecodeError, RecursionError) as error:
+                    place = "" if self.line else f"record {number}: "
+                    raise self.error(f"{place}{error}.") from None
+
+    def _document(self) -> object | None:
+        """The file's value, if it is a JSON array or one object spread over lines."""
+        with closing(self.lines()) as lines:
+            first = next((line for line in lines if not line.isspace()), "").strip()
+            if not first.startswith(("[", "{")) or parse_object(first) is not None:
+                return None
+            parts, size = [first], len(first)
+            for line in lines:
+                parts.append(line)
+                size += len(line)
+                is_row = len(parts) == 2 and first[0] == "{" and parse_object(line) is not None
+                if is_row or size > MAX_RECORD_CHARS:
+                    return None
+        try:
+            return json.loads("".join(parts))
+        except (ValueError, RecursionError) as error:
+            if first not in ("[", "{"):
+                return None
+            self.line = getattr(error, "lineno", 0)
+            raise self.error("the JSON is damaged or cut off here.") from None
+
+
+def parse_object(text: str) -> dict[str, object] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
