@@ -127,6 +127,7 @@ class MockWorker:
 
     async def kill(self):
         self._listener.close()
+        await asyncio.sleep(0.01)  # A connection that was just accepted is not listed yet.
         for connection in self._server.connections:
             if connection.transport:
                 connection.transport.abort()

@@ -64,11 +64,13 @@ def bind(config: GatewayConfig) -> socket.socket:
         )
     sock = socket.socket(family, kind)
     try:
-        # Reuse passes over a predecessor's closed connections. Left on, it would also let a
-        # second server bind the port while this one is not yet listening.
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(address)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:
+            sock.bind(address)
+        except OSError:
+            # Reuse passes over a predecessor's closed connections. It comes second because it
+            # also lets another server bind the port for as long as this one is not listening.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
     except OSError as error:
         sock.close()
         if error.errno == errno.EADDRINUSE:
@@ -77,3 +79,12 @@ def bind(config: GatewayConfig) -> socket.socket:
             f"Cannot listen on {place}: {error.strerror}. Check --host and --port."
         ) from None
     return sock
+
+
+def listen(sock: socket.socket) -> None:
+    # Connections inherit this, so that a successor can take the port at once.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        sock.listen()
+    except OSError:
+        raise UserError("Another server has taken the port. Stop it, or pass --port.") from None

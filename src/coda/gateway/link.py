@@ -8,6 +8,7 @@ import asyncio
 import ssl
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import cast
 from urllib.parse import urlsplit
 
@@ -41,6 +42,8 @@ class Connection(asyncio.Protocol):
         self.num_requests = 0
         self.idle_since = 0.0
         self.waiter: asyncio.Future[None] | None = None
+        self.shortcut: Callable[[bytes], bool] | None = None
+        """Is offered a lone piece while the reader waits. If it takes it, the reader sleeps on."""
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
@@ -118,6 +121,12 @@ class Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.abort("does not speak HTTP")
             return
+        pieces, shortcut = self._pieces, self.shortcut
+        is_lone = len(pieces) == 1 and not self.is_complete
+        if is_lone and shortcut and self.waiter and shortcut(pieces[0]):
+            pieces.clear()
+            self._num_unread = 0
+            return
         if self._num_unread > _MAX_UNREAD_BYTES:
             self._transport.pause_reading()
         self.wake()
@@ -191,6 +200,7 @@ class Link:
         return await self.connect()
 
     def release(self, connection: Connection) -> None:
+        connection.shortcut = None
         if connection.is_reusable:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
-from prometheus_client.samples import Sample
 
 from coda.gateway.body import BodyBudget
 from coda.gateway.link import LinkError
@@ -20,9 +19,12 @@ from coda.policy.routing import Decision, Reason
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "coda_gateway_"
 _WAIT_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-# Workers are closed to clients, and these are how `coda bench` learns the reuse by tier.
-_WORKER_COUNTERS = ("vllm:prompt_tokens_cached_by_source", "vllm:prefix_cache_queries")
-_WORKER_LINES = re.compile(rf"^(?:{'|'.join(_WORKER_COUNTERS)})_total\b.*", re.MULTILINE)
+# Workers are closed to clients, so Coda's own metrics and the reuse by tier are passed on.
+_WORKER_LINES = re.compile(
+    r"^(?:# (?:HELP|TYPE) )?"
+    r"(?:coda_worker_\w+|vllm:(?:prompt_tokens_cached_by_source|prefix_cache_queries)_total)\b.*",
+    re.MULTILINE,
+)
 _SCRAPE_TIMEOUT_S = 3.0
 
 
@@ -35,7 +37,7 @@ class Metrics(Collector):
         self._requests: dict[tuple[str, int], int] = {}
         self._decisions = dict.fromkeys(Reason, 0)
         self._distance_before = self._distance_after = 0.0
-        self._worker_samples: dict[str, list[Sample]] = {}
+        self._worker_families: dict[str, list[Metric]] = {}
         self._registry = CollectorRegistry()
         self.retries = Counter(
             _PREFIX + "retries", "Requests sent on to another worker.", registry=self._registry
@@ -69,11 +71,7 @@ class Metrics(Collector):
             status, body = await worker.link.fetch("/metrics", _SCRAPE_TIMEOUT_S)
             if status == 200:
                 text = "\n".join(_WORKER_LINES.findall(body.decode()))
-                self._worker_samples[worker.link.url] = [
-                    sample._replace(labels={**sample.labels, "worker": worker.link.url})
-                    for family in text_string_to_metric_families(text)
-                    for sample in family.samples
-                ]
+                self._worker_families[worker.link.url] = list(text_string_to_metric_families(text))
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
@@ -111,8 +109,13 @@ class Metrics(Collector):
             ("sessions", "Sessions remembered.", len(self._placement.sessions)),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-        samples = [sample for own in self._worker_samples.values() for sample in own]
-        for name in _WORKER_COUNTERS:
-            counter = CounterMetricFamily(name, "As the workers report it.")
-            counter.samples = [sample for sample in samples if sample.name == f"{name}_total"]
-            yield counter
+        yield from self._merge_workers()
+
+    def _merge_workers(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for url, families in self._worker_families.items():
+            for own in families:
+                family = merged.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+                for sample in own.samples:
+                    family.add_sample(sample.name, {**sample.labels, "worker": url}, sample.value)
+        return merged.values()

@@ -10,7 +10,7 @@ import msgspec
 
 from coda import wire
 from coda.gateway.config import Timing
-from coda.gateway.link import MAX_IDLE_S, ConnectError, Connection, LinkError, exchange
+from coda.gateway.link import MAX_IDLE_S, Connection, LinkError, exchange
 from coda.gateway.placement import Placement
 from coda.gateway.worker import Worker
 
@@ -64,8 +64,8 @@ class Monitor:
 
     async def _watch_health(self) -> None:
         worker = self._worker
+        num_heard = 0
         while True:
-            num_heard = worker.num_heard
             try:
                 await self._probe()
                 self._healthy_at = time.monotonic()
@@ -78,6 +78,7 @@ class Monitor:
                     self._healthy_at = time.monotonic()
                 elif time.monotonic() - self._healthy_at >= self._timing.health_timeout_s:
                     worker.abort_requests("stopped answering")
+            num_heard = worker.num_heard
             self._num_probes += 1
             self.has_probed.set()
             self._link.close_idle()
@@ -91,8 +92,9 @@ class Monitor:
         try:
             connection = connection or await self._link.connect()
             status, _ = await exchange(connection, "/health", self._timing.health_timeout_s)
-        except ConnectError:
-            self._worker.forget_cache()
+        except LinkError:
+            if connection is None or connection.is_closed:
+                self._worker.forget_cache()
             raise
         finally:
             if connection and connection.is_reusable:

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import signal
 
 import uvloop
 
-from coda.gateway.config import GatewayConfig
+from coda.gateway.config import MIB, GatewayConfig
 from coda.gateway.server import serve
 
 logger = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune_process() -> None:
@@ -19,6 +22,11 @@ def tune_process() -> None:
     # A full collection over the imported modules would stop every stream for tens of ms.
     gc.collect()
     gc.freeze()
+    # By default glibc returns each freed body to the kernel, and the next one faults every page
+    # back in: 250 faults for a request of 400 KB.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 32 * MIB)
 
 
 def run(config: GatewayConfig) -> None:

@@ -180,10 +180,28 @@ class Relay:
         stream = self._stream if self._stream is not None else await self._open_stream()
         splitter, reply = EventSplitter(), self._reply
         max_event_bytes = self._shared.limits.max_reply_bytes
+        transport = self._request.transport
+
+        def pass_on(data: bytes) -> bool:
+            """The usual case, whole events for a client that keeps up, without waking the task."""
+            if splitter.pending or not data.endswith(b"\n\n") or not transport:
+                return False
+            if transport.is_closing() or transport.get_write_buffer_size():
+                return False
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+            reply.read_events(data)
+            worker.num_heard += 1
+            self._num_quiet_ticks = 0
+            return True
+
+        is_chunked = stream.headers.get("Transfer-Encoding") == "chunked"
         while True:
             if data := connection.take():
                 # vLLM's API server opens a response by itself, even when its engine is stuck.
-                worker.num_heard += self._has_relayed and b"response.in_progress" not in data
+                is_opening = not self._has_relayed or b"response.in_progress" in data
+                if not is_opening:
+                    worker.num_heard += 1
+                    connection.shortcut = pass_on if is_chunked else None
                 if events := splitter.feed(data):
                     reply.read_events(events)
                     if not self._has_relayed:
@@ -192,6 +210,7 @@ class Relay:
                 elif len(splitter.pending) > max_event_bytes:
                     raise LinkError("sent an event that is too large")
             elif connection.is_complete:
+                worker.num_heard += 1
                 if splitter.pending:
                     await self._write(bytes(splitter.pending))
                 return stream

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from coda.errors import UserError
 from coda.gateway import metrics
-from coda.gateway.access import Users, bind, check_key
+from coda.gateway.access import Users, bind, check_key, listen
 from coda.gateway.body import Body, BodyBudget
 from coda.gateway.calls import prepare_call
 from coda.gateway.config import MIB, GatewayConfig
@@ -199,7 +199,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
                     for monitor in monitors:
                         await monitor.has_probed.wait()
             await runner.setup()
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listen(listener)
             site = web.SockSite(runner, listener, backlog=config.limits.max_requests + 128)
             await site.start()
             gateway.url = site.name
