@@ -1,0 +1,56 @@
+"""Cached, parallel simulations for the benchmark scripts, and the reference load."""
+
+import hashlib
+import inspect
+import pickle
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import coda
+from coda.bench.workload import Load
+from coda.settings import home
+from coda.sim.batch import run_all, simulate
+from coda.traces.read import read_trace
+
+TRACE = Path(__file__).resolve().parents[2] / "shared/traces/agent-rounds.jsonl.gz"
+SEEDS = (0, 1, 2)
+REFERENCE = Load(
+    agents=16, scale=0.6, max_context=131_072, max_gap_s=300, warmup_s=600, duration_s=2400
+)
+
+_SOURCES = (
+    "bench/metrics.py bench/workload.py costs/*.py engine/*.py engine/tiers/*.py "
+    "engine/virtual/*.py gateway/placement.py policy/*.py sim/run.py sim/conversation.py"
+)
+
+
+def reference(agents, seed=0, **changes):
+    return replace(REFERENCE, agents=agents, seed=seed, **changes)
+
+
+@cache
+def real_sessions(path=TRACE):
+    return read_trace([path]).sessions
+
+
+def results(sessions, cases, run=simulate):
+    """`run(sessions, case)` for each case. Answers are kept under `$CODA_HOME/simulations`.
+
+    They are keyed by the inputs, by the simulated code and by the file that defines `run`.
+    """
+    root = Path(coda.__file__).parent
+    files = sorted(file for pattern in _SOURCES.split() for file in root.glob(pattern))
+    common = hashlib.sha256(repr((sessions, run.__name__)).encode())
+    for file in [*files, Path(inspect.getfile(run))]:
+        common.update(file.read_bytes())
+    folder = home() / "simulations"
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [
+        folder / hashlib.sha256(common.digest() + repr(case).encode()).hexdigest() for case in cases
+    ]
+    if missing := {p: case for p, case in zip(paths, cases, strict=True) if not p.exists()}:
+        for path, answer in zip(missing, run_all(sessions, [*missing.values()], run), strict=True):
+            path.with_suffix(".partial").write_bytes(pickle.dumps(answer))
+            path.with_suffix(".partial").replace(path)
+    return [pickle.loads(path.read_bytes()) for path in paths]

@@ -1,0 +1,95 @@
+"""Several simulations at once, one on each core."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from coda.bench.metrics import Result, Slo
+from coda.bench.workload import Load
+from coda.costs.setup import Setup
+from coda.errors import UserError
+from coda.settings import Policy
+from coda.sim.setups import DEFAULT_SETUP, named
+from coda.traces.model import Session
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """With the trace, all that a result depends on."""
+
+    load: Load
+    setup: Setup
+    policy: Policy
+    num_workers: int = 1
+    slo: Slo = field(default_factory=Slo)
+
+
+def simulate(sessions: Sequence[Session], case: Case) -> Result:
+    from coda.sim.run import Simulation
+
+    return Simulation(sessions, case.load, case.setup, case.policy, case.num_workers).run(case.slo)
+
+
+@cache
+def import_engine() -> None:
+    """It takes seconds, so it is done once, before any fork. vLLM would log to stdout."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # It misses CUDA, aloud.
+    import coda.sim.run  # noqa: F401
+    from coda.engine.virtual.config import engine_config
+
+    engine_config(named(DEFAULT_SETUP).capacity, Policy())  # vLLM imports more on first use.
+    gc.freeze()  # Or each collection walks torch's objects, and a child copies their pages.
+
+
+def num_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def run_all(
+    sessions: Sequence[Session],
+    cases: Sequence[Case],
+    run: Callable[[Sequence[Session], Case], T],
+) -> Iterator[T]:
+    """`run` of each case, in order. Only what it returns has to be pickled."""
+    import_engine()
+    if (num_processes := min(len(cases), num_cores())) <= 1:
+        yield from (run(sessions, case) for case in cases)
+        return
+    context, inherited = multiprocessing.get_context("fork"), lambda i: run(sessions, cases[i])
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(num_processes, context, _adopt, (inherited,)) as pool:
+        try:
+            yield from pool.map(_run, range(len(cases)))
+        except BrokenProcessPool:
+            raise UserError(
+                "A simulation was killed, most likely for want of memory. Try a smaller load."
+            ) from None
+        except BaseException:  # Leaving the pool would wait for the runs that have begun.
+            for child in set(multiprocessing.active_children()) - others:
+                child.terminate()
+            raise
+
+
+_task: Callable[[int], Any]
+
+
+def _adopt(task: Callable[[int], Any]) -> None:
+    global _task
+    _task = task
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _run(index: int) -> Any:
+    return _task(index)
