@@ -7,10 +7,11 @@ from coda.policy import idle
 from coda.traces.read import read_trace
 
 MIN_ROUNDS = 5
-HEADER = '''"""Rounds by tool and bin of idle time. Written by scripts/fit_idle_prior.py: do not edit.
+HEADER = '''"""Rounds by tool and bin of idle time, written by scripts/fit_idle_prior.py.
 
-Counted in {num_sessions} Claude Code and Codex sessions, from the logs that Entire Inc. publishes with
-its MIT-licensed repositories entireio/cli, git-sync, entire-graph, skills and auth-go.
+Counted in {num_sessions} Claude Code and Codex sessions, from the logs that Entire Inc.
+publishes with its MIT-licensed repositories entireio/cli, git-sync, entire-graph, skills
+and auth-go.
 """
 # ruff: noqa: E501
 
@@ -29,7 +30,9 @@ def main() -> None:
             if round_.tool_names is not None and round_.gap_ms is not None
         ]
     )
-    rows = [f'    "{name}": {row},\n' for name, row in sorted(counts.items()) if sum(row) >= MIN_ROUNDS]
+    rows = [
+        f'    "{name}": {row},\n' for name, row in sorted(counts.items()) if sum(row) >= MIN_ROUNDS
+    ]
     text = HEADER.format(num_sessions=len(sessions)) + "".join(rows) + "}\n"
     Path(idle.__file__).with_name("idle_prior.py").write_text(text)
 

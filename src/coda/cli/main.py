@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from coda.cli import trace
 from coda.cli.bench import bench
 from coda.cli.connect import connect
 from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
@@ -24,6 +25,7 @@ for command in (serve, worker, profile):
     app.command(context_settings=PASS_UNKNOWN_FLAGS)(command)
 for command in (gateway, connect, bench):
     app.command()(command)
+app.add_typer(trace.app, name="trace")
 
 
 def main() -> None:

@@ -48,11 +48,10 @@ class _Tool:
         hazard = (self.counts + SMOOTHING_ROUNDS * base_hazard) / (
             _at_risk(self.counts) + SMOOTHING_ROUNDS
         )
-        # Minus the log of the share still idle at each edge: half are left log 2 further on.
-        decay = np.concatenate([[0], -np.log1p(-hazard).cumsum()])
-        median_ms = np.interp(decay + np.log(2), decay, EDGES_MS)
+        still_idle = np.concatenate([[1], (1 - hazard).cumprod()])
+        median_ms = np.interp(-still_idle / 2, -still_idle, EDGES_MS)
         self.remaining_ms: list[float] = (median_ms - EDGES_MS).tolist()
-        self.slowness = float(np.exp(-decay).sum())
+        self.slowness = float(still_idle.sum())
 
 
 class IdlePredictor:

@@ -1,7 +1,8 @@
-"""Rounds by tool and bin of idle time. Written by scripts/fit_idle_prior.py: do not edit.
+"""Rounds by tool and bin of idle time, written by scripts/fit_idle_prior.py.
 
-Counted in 417 Claude Code and Codex sessions, from the logs that Entire Inc. publishes with
-its MIT-licensed repositories entireio/cli, git-sync, entire-graph, skills and auth-go.
+Counted in 417 Claude Code and Codex sessions, from the logs that Entire Inc.
+publishes with its MIT-licensed repositories entireio/cli, git-sync, entire-graph, skills
+and auth-go.
 """
 # ruff: noqa: E501
 

@@ -1,5 +1,6 @@
 """Reading files and folders of any format, recognised by content."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,8 +29,7 @@ _JSON_READERS = (
     WekaReader,
     MooncakeReader,
 )
-_KNOWN = "Coda reads logs of Claude Code and Codex, and traces of TraceLab, kv-cache-tester, \
-Mooncake and its own."
+_KNOWN = "Give Claude Code or Codex logs, or a TraceLab, kv-cache-tester, Mooncake or Coda trace."
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,15 +60,18 @@ def read_trace(paths: Sequence[Path]) -> Trace:
             readers.setdefault(kind, kind()).read(source)
             files[kind.name] += 1
         elif is_named:
-            raise source.error(f"not a trace in any known format.\n{_KNOWN}")
+            raise source.error(f"{_why_unknown(source)}. {_KNOWN}")
         else:
             source.note("Files of no known format skipped")
     sessions = [session for reader in readers.values() for session in reader.sessions if session]
     if not sessions:
-        raise UserError(f"Found no rounds in {', '.join(map(str, paths))}.\n{_KNOWN}")
+        raise UserError(f"Found no rounds in {', '.join(map(str, paths))}. {_KNOWN}")
     for session in sessions:
         session[-1].gap_ms = None
-    return Trace(sessions, dict(files), notes.lines())
+    lines = notes.lines()
+    if num_untimed := sum(r.gap_ms is None for session in sessions for r in session[:-1]):
+        lines.append(f"Rounds with no known gap, replayed without a pause: {num_untimed:,}")
+    return Trace(sessions, dict(files), lines)
 
 
 def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
@@ -97,3 +100,14 @@ def _recognise(source: Source) -> type[Reader] | None:
                 if reader.recognises(record):
                     return reader
     return TraceLabTableReader if find_header(source, TraceLabTableReader.recognises) else None
+
+
+def _why_unknown(source: Source) -> str:
+    first = next(source.records(), "").lstrip()
+    if first.startswith(("{", "[")):
+        try:
+            json.loads(first)
+        except (ValueError, RecursionError):
+            return "the JSON is damaged or cut off"
+    source.line = 0
+    return "not a trace in any known format" if first else "the file is empty"

@@ -127,7 +127,7 @@ class Source:
                 if is_row or size > MAX_RECORD_CHARS:
                     return None
         try:
-            return json.loads("".join(parts))
+            return json.loads("".join(parts), parse_constant=_as_null)
         except (ValueError, RecursionError) as error:
             if first not in ("[", "{"):
                 return None
@@ -135,9 +135,13 @@ class Source:
             raise self.error("the JSON is damaged or cut off here.") from None
 
 
+def _as_null(_: str) -> None:
+    """Python and pandas write a missing number as NaN."""
+
+
 def parse_object(text: str) -> dict[str, object] | None:
     try:
-        value = json.loads(text)
+        value = json.loads(text, parse_constant=_as_null)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
+from operator import itemgetter
 from typing import ClassVar
 
 from coda.traces.model import Round, Session
@@ -32,19 +33,20 @@ class NumberedRounds:
     """Sorts rows that name their session and round into sessions, in whatever order they come."""
 
     def __init__(self) -> None:
-        self._passes: dict[Hashable, list[dict[int, Round]]] = {}
+        self._passes: dict[Hashable, list[list[tuple[int, Round]]]] = {}
 
     def add(self, source: Source, session: Hashable, index: int | None, round_: Round) -> None:
-        passes = self._passes.setdefault(session, [{}])
-        if index in passes[-1]:
-            source.note("Repeated round numbers, each taken to start another session")
-            passes.append({})
-        passes[-1][len(passes[-1]) if index is None else index] = round_
+        """Numbers need not be unique: every row is kept."""
+        passes = self._passes.setdefault(session, [[]])
+        if passes[-1] and index == passes[-1][0][0]:
+            source.note("Sessions that start over, each read as another session")
+            passes.append([])
+        passes[-1].append((len(passes[-1]) if index is None else index, round_))
 
     def sessions(self) -> Iterator[Session]:
         for passes in self._passes.values():
             for rounds in passes:
-                yield [rounds[index] for index in sorted(rounds)]
+                yield [round_ for _, round_ in sorted(rounds, key=itemgetter(0))]
 
 
 def infer_compactions(session: Session) -> Session:

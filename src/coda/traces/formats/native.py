@@ -13,7 +13,7 @@ VERSION = 1
 
 
 class _Call(msgspec.Struct):
-    name: str
+    name: str | None = None
     ms: Duration | None = None
 
 
@@ -51,7 +51,9 @@ class NativeReader(Reader):
                 raise source.error("a round needs `session`, `input_tokens` and `output_tokens`.")
             tools = None
             if row.tools is not None:
-                tools = tuple(ToolCall(tool_name(c.name), non_negative(c.ms)) for c in row.tools)
+                tools = tuple(
+                    ToolCall(tool_name(c.name or ""), non_negative(c.ms)) for c in row.tools
+                )
             round_ = Round(
                 row.input_tokens,
                 row.output_tokens,

@@ -43,7 +43,6 @@ class _Row(msgspec.Struct):
     input_tokens_total: Count
     output_tokens: Count
     round_index: Count | None = None
-    provider: str | None = None
     project: str | None = None
     timing_events: list[_Event] | None = None
     tools: list[_Tool] | None = None
@@ -62,7 +61,7 @@ class TraceLabReader(Reader):
         for row in source.rows(_Row):
             tools = tuple(tool.call() for tool in row.tools or ())
             round_ = Round(row.input_tokens_total, row.output_tokens, tools)
-            rounds.add(source, (row.provider, row.project, row.session_id), row.round_index, round_)
+            rounds.add(source, (row.project, row.session_id), row.round_index, round_)
             spans_ms[id(round_)] = _span_ms(source, row.timing_events or [])
         for session in rounds.sessions():
             for round_, following in pairwise(session):
