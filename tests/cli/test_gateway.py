@@ -69,7 +69,8 @@ async def test_sigterm_drains_and_a_second_one_cuts_that_short(num_signals, tmp_
         (["--api-key-file=/dev/null"], "holds no key"),
         (["--api-key-file=missing"], "Cannot read"),
         (["--max-body-size=big"], "not a size"),
-        ([], "is in use"),
+        (["--record=missing/trace"], "Cannot write"),
+        (["--port={port}"], "is in use"),
     ],
 )
 def test_mistakes_are_named(flags, cause, monkeypatch):
@@ -77,7 +78,7 @@ def test_mistakes_are_named(flags, cause, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         url = f"http://127.0.0.1:{port}"
-        flags = [f"--worker={url}", f"--port={port}", *(flag.format(url=url) for flag in flags)]
+        flags = [f"--worker={url}", "--port=0", *(f.format(url=url, port=port) for f in flags)]
         error = CliRunner().invoke(app, ["gateway", *flags]).exception
     assert isinstance(error, UserError)
     assert cause in str(error)

@@ -51,6 +51,10 @@ class GatewayFlags:
     drain_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="On shutdown, let open requests run this long.")
     ] = int(_DEFAULTS.timing.drain_timeout_s)
+    record: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Append a trace of the traffic: lengths and tool names only."),
+    ] = None
 
     def config(self, preset_routing: Routing) -> GatewayConfig:
         """As yet without workers."""
@@ -64,6 +68,7 @@ class GatewayFlags:
             routing=self.routing or preset_routing,
             api_keys=[*(self.api_key or ()), *from_file],
             allow_public_without_key=self.allow_public_without_key,
+            record=self.record,
             limits=Limits(max_requests=self.max_requests, max_body_bytes=max_body_bytes),
             timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
         )

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.gateway.protocols import ApiError
+from coda.gateway.recorder import open_trace
 
 _KEY = re.compile(r"[!-~]+")
 
@@ -46,7 +47,12 @@ class Users:
 
 
 def bind(config: GatewayConfig) -> socket.socket:
-    """Check the keys and take the port. Connections are refused until the gateway serves it."""
+    """Take the port, and find the mistakes that need no worker to show.
+
+    Connections are refused until the gateway serves the socket.
+    """
+    if config.record:
+        open_trace(config.record).close()
     for key in config.api_keys:
         check_key(key, "An API key")
     place = f"{config.host}:{config.port}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from coda.settings import Routing
 
@@ -48,5 +49,7 @@ class GatewayConfig:
     """Each key is one user. With none, everybody is let in, as one user."""
     allow_public_without_key: bool = False
     worker_key: str | None = field(default=None, repr=False)
+    record: Path | None = None
+    """Where to append a trace of the traffic."""
     limits: Limits = Limits()
     timing: Timing = Timing()

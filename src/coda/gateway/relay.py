@@ -14,6 +14,7 @@ from coda.gateway.link import ConnectError, Connection, LinkError
 from coda.gateway.metrics import Metrics
 from coda.gateway.placement import Placement, Ticket
 from coda.gateway.protocols import SSE_COMMENT, ApiError, Protocol, WorkerRefusal
+from coda.gateway.recorder import Recorder
 from coda.gateway.replies import EventSplitter, Reply
 from coda.gateway.stored import Stored, StoredResponses
 from coda.gateway.worker import Worker
@@ -38,6 +39,7 @@ class Shared:
     metrics: Metrics
     limits: Limits
     timing: Timing
+    recorder: Recorder | None
 
 
 class Relay:
@@ -132,13 +134,16 @@ class Relay:
 
     def _finish(self, ticket: Ticket[Worker], served: bool) -> None:
         call, reply = self._call, self._reply
-        self._shared.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
-        is_latest = (
-            call.session and self._shared.placement.sessions.get(call.session) is ticket.stay
-        )
-        if call.session and is_latest and reply.has_ended and not call.is_side_call:
-            tools = reply.tools if call.stated_tools is None else call.stated_tools
-            ticket.stay.worker.note_round_end(call.session, tools)
+        shared, stay = self._shared, ticket.stay
+        shared.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
+        if not reply.has_ended or call.is_side_call:
+            return
+        tools = reply.tools if call.stated_tools is None else call.stated_tools
+        if call.session and shared.placement.sessions.get(call.session) is stay:
+            stay.worker.note_round_end(call.session, tools)
+        if shared.recorder:
+            times = self._started_at, time.monotonic()
+            shared.recorder.add(call.session, stay.num_tokens, reply.output_tokens, tools, *times)
 
     async def _attempt(self, worker: Worker, ticket: Ticket[Worker] | None) -> web.StreamResponse:
         call = self._call

@@ -10,7 +10,7 @@ from coda.gateway.protocols import Protocol
 # Only events with one of these are decoded, so a chunk of text costs a few substring searches.
 _MARKERS = {
     Protocol.COMPLETIONS: (b'"name"', b'prompt_tokens"', b"[DONE]", b'"error"'),
-    Protocol.MESSAGES: (b'tool_use"', b'input_tokens"', b"message_stop"),
+    Protocol.MESSAGES: (b'tool_use"', b'put_tokens"', b"message_stop"),
     Protocol.RESPONSES: (b'"response":', b"output_item.done"),
 }
 _DATA_LINE = re.compile(rb"^data: ?(.*)", re.MULTILINE)
@@ -46,6 +46,13 @@ class _Usage(msgspec.Struct, gc=False):
     input_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
+    completion_tokens: int | None = None
+    output_tokens: int | None = None
+
+    @property
+    def total_input(self) -> int:
+        cached = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+        return (self.prompt_tokens or self.input_tokens or 0) + cached
 
 
 class _Document(msgspec.Struct, gc=False):
@@ -70,8 +77,6 @@ _decode = msgspec.json.Decoder(_Document).decode
 class Reply:
     """Reads an answer as it passes. What it cannot understand it ignores."""
 
-    __slots__ = ("_failed", "_markers", "_tools", "has_ended", "prompt_tokens", "response_id")
-
     def __init__(self, protocol: Protocol) -> None:
         self.has_ended = False
         """The model finished its turn, whether or not the client stays for the last byte."""
@@ -80,12 +85,19 @@ class Reply:
         self._markers = _MARKERS[protocol]
         self._tools: dict[object, str] = {}
         self._failed = False
+        self._output_tokens = self._num_pieces = 0
+
+    @property
+    def output_tokens(self) -> int:
+        """Where the worker reports no usage, a stream has about one piece for each token."""
+        return self._output_tokens or max(self._num_pieces, 1)
 
     @property
     def tools(self) -> list[str]:
         return list(self._tools.values())
 
     def read_events(self, events: bytes) -> None:
+        self._num_pieces += 1
         for marker in self._markers:
             if marker in events:
                 break
@@ -111,9 +123,9 @@ class Reply:
             document = inner
         self._failed |= bool(document.error)
         self.response_id = self.response_id or document.id
-        if document.usage:
-            num_tokens = sum(filter(None, msgspec.structs.astuple(document.usage)))
-            self.prompt_tokens = max(self.prompt_tokens, num_tokens)
+        if usage := document.usage:
+            self.prompt_tokens = max(self.prompt_tokens, usage.total_input)
+            self._output_tokens = usage.completion_tokens or usage.output_tokens or 0
         if document.output:
             self._tools.clear()  # The finished response lists its items again.
         for item in (*(document.output or document.content or ()), document.item, document.block):

@@ -17,7 +17,7 @@ from coda.gateway import metrics
 from coda.gateway.access import Users, bind, check_key, listen
 from coda.gateway.body import Body, BodyBudget
 from coda.gateway.calls import prepare_call
-from coda.gateway.config import MIB, GatewayConfig
+from coda.gateway.config import MIB, GatewayConfig, Timing
 from coda.gateway.link import Link
 from coda.gateway.monitor import Monitor
 from coda.gateway.placement import Placement
@@ -30,6 +30,7 @@ from coda.gateway.protocols import (
     Endpoint,
     Protocol,
 )
+from coda.gateway.recorder import Recorder, recording
 from coda.gateway.relay import Relay, Shared
 from coda.gateway.stored import StoredResponses
 from coda.gateway.worker import Worker
@@ -46,7 +47,7 @@ _POLL_S = 0.02
 
 
 class Gateway:
-    def __init__(self, config: GatewayConfig) -> None:
+    def __init__(self, config: GatewayConfig, recorder: Recorder | None) -> None:
         if not config.workers:
             raise UserError("The gateway needs a worker. Pass --worker URL.")
         if config.worker_key is not None:
@@ -63,7 +64,9 @@ class Gateway:
         self._budget = BodyBudget(limits)
         self._metrics = metrics.Metrics(self.placement, self._budget)
         self._responses = StoredResponses(limits.max_sessions)
-        self._shared = Shared(self.placement, self._responses, self._metrics, limits, timing)
+        self._shared = Shared(
+            self.placement, self._responses, self._metrics, limits, timing, recorder
+        )
         self._is_draining = False
 
     async def wait_ready(self, num_workers: int = 1) -> None:
@@ -130,7 +133,7 @@ class Gateway:
             self._metrics.num_open -= 1
 
     async def drain(self) -> None:
-        """Refuse new requests, let the open ones finish, and end with an error what remains."""
+        """Refuse new requests, and give the open ones time to finish."""
         self._is_draining = True
         timeout_s = self._config.timing.drain_timeout_s
         if self._metrics.num_open:
@@ -179,40 +182,49 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
 
     The workers need not be up yet: `/health` and the API answer 503 until one is.
     """
-    gateway = Gateway(config)
     _allow_open_files(4 * config.limits.max_requests + 1024)
-    server = web.Server(
-        gateway.handle,
-        handler_cancellation=True,
-        auto_decompress=False,
-        read_bufsize=MIB,
-        access_log=None,
-        logger=_muted,
-    )
-    runner = web.ServerRunner(server, shutdown_timeout=1.0)
-    monitors = [Monitor(worker, gateway.placement, config.timing) for worker in gateway.workers]
-    with sock or bind(config) as listener:
-        tasks = [asyncio.create_task(monitor.run()) for monitor in monitors]
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_FIRST_PROBE_WAIT_S):
-                    for monitor in monitors:
-                        await monitor.has_probed.wait()
-            await runner.setup()
-            listen(listener)
-            site = web.SockSite(runner, listener, backlog=config.limits.max_requests + 128)
-            await site.start()
-            gateway.url = site.name
-            try:
-                yield gateway
-            finally:
-                await site.stop()
-                await gateway.drain()
-        finally:
-            for task in tasks:
-                task.cancel()
-            for worker in gateway.workers:
-                worker.available = False
-                worker.abort_requests("was cut off by the gateway's shutdown")
-            await asyncio.wait(tasks)
-            await runner.cleanup()
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(sock or bind(config))
+        recorder = await stack.enter_async_context(
+            recording(config.record, config.limits.max_sessions)
+        )
+        gateway = Gateway(config, recorder)
+        server = web.Server(
+            gateway.handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            read_bufsize=MIB,
+            access_log=None,
+            logger=_muted,
+        )
+        runner = web.ServerRunner(server, shutdown_timeout=1.0)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await stack.enter_async_context(_monitoring(gateway, config.timing))
+        listen(listener)
+        site = web.SockSite(runner, listener, backlog=config.limits.max_requests + 128)
+        await site.start()
+        stack.push_async_callback(gateway.drain)
+        stack.push_async_callback(site.stop)
+        gateway.url = site.name
+        yield gateway
+
+
+@contextlib.asynccontextmanager
+async def _monitoring(gateway: Gateway, timing: Timing) -> AsyncIterator[None]:
+    """Leaving takes every worker out, and so ends with an error whatever is still open."""
+    monitors = [Monitor(worker, gateway.placement, timing) for worker in gateway.workers]
+    tasks = [asyncio.create_task(monitor.run()) for monitor in monitors]
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_PROBE_WAIT_S):
+                for monitor in monitors:
+                    await monitor.has_probed.wait()
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        for worker in gateway.workers:
+            worker.available = False
+            worker.abort_requests("was cut off by the gateway's shutdown")
+        await asyncio.wait(tasks)
