@@ -68,8 +68,8 @@ def race(launches, device, rounds):
     return {name: np.array(seconds) for name, seconds in times.items()}
 
 
-def ratio(slower, faster):
-    return float(np.median(slower / faster))
+def ratio(times, others):
+    return float(np.median(times / others))
 
 
 def measure(model, pool, size, rounds, rng, skipped):
@@ -90,12 +90,13 @@ def measure(model, pool, size, rounds, rng, skipped):
     launches |= {name: launch for name, (launch, _) in probes.items()}
     times = race(launches, pool.device, rounds)
 
-    # The roofline is that of the machine's best round, for the faster probe of each kind.
+    # A shared machine's ceilings move by the second, so each round is held to its own: those of
+    # its fastest probe of each kind.
     bandwidth, flops = (
-        max(work / times[name].min() for name, (_, work) in probes.items() if name.startswith(kind))
+        np.max([work / times[name] for name, (_, work) in probes.items() if kind in name], axis=0)
         for kind in ("read", "multiply")
     )
-    floor = max(
+    floor = np.maximum(
         total * pool.token_bytes / bandwidth,
         total * 4 * pool.geometry.num_heads * pool.geometry.head_size / flops,
     )
@@ -105,9 +106,9 @@ def measure(model, pool, size, rounds, rng, skipped):
         "batch": size,
         "tokens": total,
         "max_over_min": float(lengths.max() / lengths.min()),
-        "bandwidth_gb_s": bandwidth / 1e9,
-        "gflop_s": flops / 1e9,
-        "roofline_share": floor / float(np.median(balanced)),
+        "bandwidth_gb_s": float(np.median(bandwidth)) / 1e9,
+        "gflop_s": float(np.median(flops)) / 1e9,
+        "roofline_share": ratio(floor, balanced),
         "mixed_over_equal": ratio(balanced, times["equal balanced"]),
     }
     if "shared balanced" in times:

@@ -43,8 +43,8 @@ def _multiply(address):
             return
         a, c = arguments[2], arguments[3] + 4096 * job
         for _ in range(PRODUCTS):
-            operands = (c, 4 * LANES, a, 4 * DEPTH, a, 0, DEPTH, a, 0)
-            matmul(FLOAT32, True, MAX_ROWS, 1, operands)
+            operands = (c, 4 * LANES, a, 4 * DEPTH, a, 0)
+            matmul(FLOAT32, True, (MAX_ROWS, 1, DEPTH), operands, ((a, a, a, a), 0, 0))
 
 
 def cpu_probes(words):

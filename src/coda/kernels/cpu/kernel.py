@@ -28,7 +28,9 @@ from coda.kernels.cpu.pieces import (
 from coda.kernels.cpu.simd import (
     FLOAT32,
     LANES,
+    LINE_BYTES,
     MAX_ROWS,
+    STREAMS,
     TILE,
     cast_to,
     fetch_add,
@@ -53,7 +55,6 @@ LAUNCH = np.dtype([(name, np.int64) for name in _INTEGERS] + [("scale", "f8"), (
 _launch_at = cast_to(numba.from_dtype(LAUNCH))
 _LOG2_E = math.log2(math.e)
 _NO_SCORE = np.float32(-1e30)  # finite, so that a row that has seen only masked scores is no NaN
-_LINE_BYTES = 64
 
 
 @register_jitable
@@ -132,9 +133,49 @@ def _weigh(rows: int, head_size: int, scratch: Any) -> None:
 
 
 @inlined
+def _product(kind: Any, add: Any, matrices: Any, sizes: Any, streams: Any, ahead: int) -> None:
+    """`C (+)= A[:, :depth] @ B[:depth]`, for A `[rows, inner]` and B `[inner, columns]` in panels.
+
+    Meanwhile it fetches as many bytes as B has, spread evenly over its passes and over `streams`,
+    from `ahead` bytes into each.
+    """
+    (c, a, b), (rows, columns, inner, depth) = matrices, sizes
+    passes = (rows + MAX_ROWS - 1) // MAX_ROWS
+    height = (rows + passes - 1) // passes
+    width = 2 if 2 * height <= MAX_ROWS and columns % (2 * LANES) == 0 else 1
+    panel = inner * LANES * (4 if kind == FLOAT32 else 2)
+    step = (LINE_BYTES + passes - 1) // passes
+    for p in range(0, columns // LANES, width):
+        for r in range(0, rows, height):
+            corner = c + 4 * (r * columns + p * LANES)
+            operands = (corner, 4 * columns, a + 4 * r * inner, 4 * inner, b + p * panel, panel)
+            fetch = (streams, ahead, step)
+            matmul(kind, add, (min(height, rows - r), width, depth), operands, fetch)
+            ahead += width * panel * step // (LINE_BYTES * STREAMS)
+
+
+@inlined
+def _tile(launch: Any, blocks: Any, layout: Any, start: int) -> int:
+    base, token_bytes, last = layout
+    block, offset = divmod(min(start, last), launch.block_size)
+    return base + blocks[block] * launch.block_bytes + offset * token_bytes
+
+
+@inlined
+def _round(launch: Any, blocks: Any, layout: Any, first: int, stretch: int) -> Any:
+    """The address of one tile in each of the `STREAMS` stretches."""
+    return (
+        _tile(launch, blocks, layout, first),
+        _tile(launch, blocks, layout, first + stretch),
+        _tile(launch, blocks, layout, first + 2 * stretch),
+        _tile(launch, blocks, layout, first + 3 * stretch),
+    )
+
+
+@inlined
 def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None:
     query, out, scores, _, _ = scratch
-    head_size, block_size = launch.head_size, launch.block_size
+    head_size = launch.head_size
     rows = piece[COUNT] * launch.group
     earliest, latest = 1 << 31, 0
     for i in range(piece[FIRST], piece[FIRST] + piece[COUNT]):
@@ -146,47 +187,35 @@ def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None
     if begin >= end:
         return
 
-    # A tile takes `passes` passes of `height` rows. Each fetches its share of the next tile, so
-    # that memory is kept busy evenly while the arithmetic runs.
-    passes = (rows + MAX_ROWS - 1) // MAX_ROWS
-    height = (rows + passes - 1) // passes
-    step = (_LINE_BYTES + passes - 1) // passes
+    # Memory is fastest when read in several streams at once, and the softmax takes tiles in any
+    # order. So a round takes one tile from each of `STREAMS` stretches, and fetches the next round.
     item = 4 if kind == FLOAT32 else 2
-    key_panel, value_panel = head_size * LANES * item, TILE * LANES * item
-    key_width = 2 if 2 * height <= MAX_ROWS else 1
-    value_width = key_width if head_size % (2 * LANES) == 0 else 1
-    table = ints(launch.table + 4 * piece[REQUEST] * launch.table_stride)
-    base = launch.cache + head * launch.head_bytes
-    block, offset = divmod(begin, block_size)
-    following = base + table[block] * launch.block_bytes + offset * 2 * head_size * item
-
-    for start in range(begin, end, TILE):
-        keys, values = following, following + 2 * key_panel
-        following, offset = keys + 4 * key_panel, offset + TILE
-        if offset == block_size and start + TILE < end:
-            block, offset = block + 1, 0
-            following = base + table[block] * launch.block_bytes
-        ahead = following
-        for p in range(0, 2, key_width):
-            for r in range(0, rows, height):
-                c, a = scores + 4 * (r * TILE + p * LANES), query + 4 * r * head_size
-                b = keys + p * key_panel
-                operands = (c, 4 * TILE, a, 4 * head_size, b, key_panel, head_size, ahead, step)
-                matmul(kind, False, min(height, rows - r), key_width, operands)
-                ahead += key_width * key_panel // _LINE_BYTES * step
-        masked = start + TILE > earliest + 1 or 0 < launch.window <= latest - start
-        if masked or launch.soft_cap or launch.slopes:
-            _adjust(launch, piece, head, start, scores)
-        _weigh(rows, head_size, scratch)
-        depth = min(TILE, end - start)  # what lies past the end may be anything, NaN included
-        ahead = following + 2 * key_panel
-        for p in range(0, head_size // LANES, value_width):
-            for r in range(0, rows, height):
-                c, a = out + 4 * (r * head_size + p * LANES), scores + 4 * r * TILE
-                b = values + p * value_panel
-                operands = (c, 4 * head_size, a, 4 * TILE, b, value_panel, depth, ahead, step)
-                matmul(kind, True, min(height, rows - r), value_width, operands)
-                ahead += value_width * value_panel // _LINE_BYTES * step
+    num_rounds = (end - begin + STREAMS * TILE - 1) // (STREAMS * TILE)
+    stretch, last = num_rounds * TILE, (end - 1) // TILE * TILE
+    blocks = ints(launch.table + 4 * piece[REQUEST] * launch.table_stride)
+    layout = (launch.cache + head * launch.head_bytes, 2 * launch.head_size * item, last)
+    following = _round(launch, blocks, layout, begin, stretch)
+    for first in range(begin, begin + stretch, TILE):
+        tiles = following
+        if first + TILE < begin + stretch:
+            following = _round(launch, blocks, layout, first + TILE, stretch)
+        for stream in range(STREAMS):
+            start = first + stream * stretch
+            if start >= end:
+                break
+            keys, half = tiles[stream], TILE * launch.head_size * item
+            ahead = 2 * half * stream // STREAMS
+            sizes = (rows, TILE, head_size, head_size)
+            _product(kind, False, (scores, query, keys), sizes, following, ahead)
+            masked = start + TILE > earliest + 1 or 0 < launch.window <= latest - start
+            if masked or launch.soft_cap or launch.slopes:
+                _adjust(launch, piece, head, start, scores)
+            _weigh(rows, head_size, scratch)
+            # What lies past the end may be anything, NaN included.
+            sizes = (rows, head_size, TILE, min(TILE, end - start))
+            _product(
+                kind, True, (out, scores, keys + half), sizes, following, ahead + half // STREAMS
+            )
 
 
 @inlined

@@ -43,9 +43,9 @@ def _add_shared_spans(spans: Any, rows: Any, lengths: Any, table: Any, sizes: An
         low, high, block, begin = branches.pop()
         leader = rows[low]
         if high - low == 1:
-            spans.append((leader, low, 1, begin, np.int64(lengths[leader])))
+            spans.append((leader, low, 1, begin, lengths[leader]))
             continue
-        common = np.int64(table.shape[1])
+        common = table.shape[1]
         for i in range(low, high):
             end, common = min(common, lengths[rows[i]] // block_size), block
             while common < end and table[rows[i], common] == table[leader, common]:
@@ -74,6 +74,7 @@ def cut(
 ) -> Any:
     """The pieces and the queries of requests `rows`, and how many slots their parts need."""
     group, num_kv_heads, block_size, window, num_threads = sizes
+    lengths = lengths.astype(np.int64)
     width = max(1, PIECE_ROWS // group)
     decodes = np.empty(len(rows), np.int64)
     num_decodes = num_queries = 0
@@ -91,7 +92,7 @@ def cut(
         _add_shared_spans(spans, decodes[:num_decodes], lengths, table, (block_size, width))
     else:
         for i in range(num_decodes):
-            spans.append((decodes[i], i, 1, 0, np.int64(lengths[decodes[i]])))
+            spans.append((decodes[i], i, 1, 0, lengths[decodes[i]]))
     queries = np.zeros((num_queries, 4), np.int32)
     for i in range(num_decodes):
         queries[i, TOKEN], queries[i, POSITION] = starts[decodes[i]], lengths[decodes[i]] - 1
@@ -102,7 +103,7 @@ def cut(
             for i in range(count):
                 queries[first + i, TOKEN] = starts[row] + i
                 queries[first + i, POSITION] = lengths[row] - count + i
-            _add_spans(spans, row, (first, first + count), (0, np.int64(lengths[row])), width)
+            _add_spans(spans, row, (first, first + count), (0, lengths[row]), width)
             first += count
 
     # Below `MAX_ROWS` rows a token costs the time to read it; above, the arithmetic.

@@ -3,6 +3,7 @@
 It is generic LLVM vector IR, which LLVM lowers to whatever the host has (AVX2, AVX-512, NEON).
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +20,10 @@ TILE = 2 * LANES
 """Tokens whose keys and values are stored, and multiplied, together."""
 MAX_ROWS = 6
 """Rows of one `matmul`: six panels of sums fill 12 of AVX2's 16 registers."""
+STREAMS = 4
+"""Runs of memory that are prefetched side by side."""
+LINE_BYTES = 64
 
-_UNROLL = 4
-_LINE_BYTES = 64
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _PANEL = ir.VectorType(_F32, LANES)
 _EXP2 = np.polynomial.Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(
@@ -78,7 +80,7 @@ def _prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 def _emit_matmul(
     builder: ir.IRBuilder, kind: int, add: bool, rows: int, panels: int, args: Sequence[ir.Value]
 ) -> None:
-    c, c_stride, a, a_stride, b, b_stride, depth, ahead, ahead_step = args
+    depth, c, c_stride, a, a_stride, b, b_stride, ahead, ahead_step, *streams = args
     row_bytes = LANES * (4 if kind == FLOAT32 else 2)
 
     def nth(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
@@ -101,36 +103,42 @@ def _emit_matmul(
                 total = _fma(builder, _splat(builder, left), right[p], builder.load(sums[r, p]))
                 builder.store(total, sums[r, p])
 
-    lines = _UNROLL * panels * row_bytes // _LINE_BYTES
-    rounds = builder.udiv(depth, _I64(_UNROLL))
+    unroll = max(4, STREAMS * LINE_BYTES // (panels * row_bytes))
+    lines = unroll * panels * row_bytes // LINE_BYTES
+    rounds = builder.udiv(depth, _I64(unroll))
     with cgutils.for_range(builder, rounds) as loop:
-        first = builder.add(ahead, builder.mul(loop.index, builder.mul(ahead_step, _I64(lines))))
-        for offset in range(_UNROLL):
-            for line in range(offset * lines // _UNROLL, (offset + 1) * lines // _UNROLL):
-                _prefetch(builder, nth(first, ahead_step, line))
-            step(builder.mul(loop.index, _I64(_UNROLL)), offset)
-    with cgutils.for_range(builder, depth, start=builder.mul(rounds, _I64(_UNROLL))) as loop:
+        first = nth(ahead, builder.mul(loop.index, ahead_step), lines // STREAMS)
+        for offset in range(unroll):
+            for line in range(offset * lines // unroll, (offset + 1) * lines // unroll):
+                into = nth(first, ahead_step, line // STREAMS)
+                _prefetch(builder, builder.add(streams[line % STREAMS], into))
+            step(builder.mul(loop.index, _I64(unroll)), offset)
+    with cgutils.for_range(builder, depth, start=builder.mul(rounds, _I64(unroll))) as loop:
         step(loop.index, 0)
     for r, p in cells:
         _store(builder, builder.load(sums[r, p]), nth(c, c_stride, r), 4 * LANES * p)
 
 
 @intrinsic(prefer_literal=True)
-def matmul(context: Any, kind: Any, add: Any, rows: Any, panels: Any, operands: Any) -> Any:
+def matmul(context: Any, kind: Any, add: Any, sizes: Any, operands: Any, fetch: Any) -> Any:
     """`C = A @ B`, or `C += A @ B` with `add`, with all of C held in registers.
 
-    `operands` is `(c, c_stride, a, a_stride, b, b_stride, depth, ahead, ahead_step)`, in bytes.
-    A is `[rows, depth]` and C is `[rows, panels * LANES]`, both float32. B is `panels` arrays
-    `[depth, LANES]` of the constant type `kind`. `panels` is 1 or 2, `rows * panels <= MAX_ROWS`.
-    For each cache line of B, it prefetches `ahead` and moves that on by `ahead_step`.
+    `sizes` is `(rows, panels, depth)`, with `panels` 1 or 2 and `rows * panels <= MAX_ROWS`.
+    `operands` is `(c, c_stride, a, a_stride, b, b_stride)`, in bytes. A is `[rows, depth]` and C is
+    `[rows, panels * LANES]`, both float32. B is `panels` arrays `[depth, LANES]` of the constant
+    type `kind`. `fetch` is `(streams, ahead, step)`: for each cache line of B it prefetches from
+    the next of `STREAMS` addresses, `ahead` bytes in, and moves `step` bytes on in that stream.
     """
     if not (isinstance(kind, types.Literal) and isinstance(add, types.Literal)):
         return None
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         done = builder.append_basic_block()
-        values = cgutils.unpack_tuple(builder, args[4])
-        switch = builder.switch(builder.add(builder.mul(args[2], _I64(2)), args[3]), done)
+        rows, panels, depth = cgutils.unpack_tuple(builder, args[2])
+        streams, ahead, step = cgutils.unpack_tuple(builder, args[4])
+        values = [depth, *cgutils.unpack_tuple(builder, args[3]), ahead, step]
+        values += cgutils.unpack_tuple(builder, streams)
+        switch = builder.switch(builder.add(builder.mul(rows, _I64(2)), panels), done)
         for num_panels in (1, 2):
             for num_rows in range(1, MAX_ROWS // num_panels + 1):
                 case = builder.append_basic_block()
@@ -142,7 +150,9 @@ def matmul(context: Any, kind: Any, add: Any, rows: Any, panels: Any, operands: 
                 builder.branch(done)
         builder.position_at_end(done)
 
-    return types.void(kind, add, types.int64, types.int64, types.UniTuple(types.int64, 9)), emit
+    integers = functools.partial(types.UniTuple, types.int64)
+    fetch = types.Tuple([integers(STREAMS), types.int64, types.int64])
+    return types.void(kind, add, integers(3), integers(6), fetch), emit
 
 
 @intrinsic
