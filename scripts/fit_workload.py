@@ -19,28 +19,28 @@ CREDIT = (
     "skills and auth-go."
 )
 MIN_ROUNDS = 20
-NEVER_COMPACTS = 1_000_000
+MIN_COMPACTIONS = 5
+SHORT_WINDOW_TOKENS = 200_000
+LONG_WINDOW_TOKENS = 1_000_000
 
 
 def quantiles(values):
     return np.rint(np.quantile(list(values), LEVELS)).astype(int).tolist()
 
 
-def is_codex(session):
-    """Codex names its tools in lower case, Claude Code in capitals."""
+def population(session):
+    """Sessions that differ in most ways: Codex, and Claude Code with or without a long window."""
     names = [name for round_ in session for name in round_.tool_names if name != "mcp"]
-    return bool(names) and names[0].islower()
+    if names and names[0].islower():  # Claude Code's tools begin with a capital.
+        return "codex"
+    is_long = max(round_.input_tokens for round_ in session) > SHORT_WINDOW_TOKENS
+    return "claude-long" if is_long else "claude"
 
 
 def context_limits(sessions):
-    """Where sessions compact; one that grew past the usual point never does. Weighed by rounds."""
-    points = [[a.input_tokens for a, b in pairwise(s) if b.after_compaction] for s in sessions]
-    usual = np.median([point for own in points for point in own])
-    limits = []
-    for session, own in zip(sessions, points, strict=True):
-        if own or max(round_.input_tokens for round_ in session) > usual:
-            limits += [max(own, default=NEVER_COMPACTS)] * len(session)
-    return quantiles(limits)
+    """Where sessions compact. If only a few of them do, the window is too long to be reached."""
+    points = [a.input_tokens for s in sessions for a, b in pairwise(s) if b.after_compaction]
+    return quantiles(points if len(points) >= MIN_COMPACTIONS else [LONG_WINDOW_TOKENS])
 
 
 def fit_agent(sessions):
@@ -86,7 +86,10 @@ def fit_agent(sessions):
         # The extremes are single events; stretched over a quantile's width they would add up.
         added_tokens=[quantiles(np.clip(v, *np.quantile(v, [0.002, 0.9995]))) for v in added],
         context_limits=context_limits(sessions),
-        compacted_tokens=quantiles(r.input_tokens for r in rounds if r.after_compaction),
+        compacted_tokens=quantiles(
+            [r.input_tokens for r in rounds if r.after_compaction]
+            or [s[0].input_tokens for s in sessions]
+        ),
         first_counts=counts(session[0][0] for session in labelled if session),
         actions=actions,
     )
@@ -94,7 +97,8 @@ def fit_agent(sessions):
 
 def main():
     sessions = read_trace([Path(path) for path in sys.argv[1:]]).sessions
-    agents = [fit_agent([s for s in sessions if is_codex(s) == codex]) for codex in (False, True)]
+    names = sorted(set(map(population, sessions)))
+    agents = [fit_agent([s for s in sessions if population(s) == name]) for name in names]
     text = msgspec.json.format(msgspec.json.encode(Shape(CREDIT, agents)), indent=0)
     text = text.replace(b'{"tools"', b'\n{"tools"').replace(b'{"num_s', b'\n{"num_s')
     Path(generate.__file__).with_name(generate.SHAPE_FILE).write_bytes(text + b"\n")

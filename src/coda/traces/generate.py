@@ -33,7 +33,7 @@ class Action(msgspec.Struct):
 
 
 class AgentShape(msgspec.Struct):
-    """The sessions of one coding agent."""
+    """The sessions of one coding agent with one size of context window."""
 
     num_sessions: int
     num_rounds: Quantiles

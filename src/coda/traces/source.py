@@ -119,7 +119,7 @@ class Source:
             first = next((line for line in lines if not line.isspace()), "").strip()
             if not first.startswith(("[", "{")) or parse_object(first) is not None:
                 return None
-            parts, size = [first], len(first)
+            parts, size = ["\n" * (self.line - 1) + first + "\n"], len(first)
             for line in lines:
                 parts.append(line)
                 size += len(line)
