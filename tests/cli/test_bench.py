@@ -56,3 +56,12 @@ async def test_unreachable_url_ends_in_one_line():
         code, stdout, stderr = await finish(await start(url))
     assert (code, stdout, stderr.count("\n")) == (1, "", 1)
     assert f"Cannot reach {url}: connection refused" in stderr
+
+
+async def test_too_few_open_files_is_not_blamed_on_the_server():
+    async with mock_server() as mock:
+        command = f"ulimit -n 100; {sys.executable} -m coda.cli bench --url {mock.url} --agents 500"
+        process = await asyncio.create_subprocess_shell(command, stdout=PIPE, stderr=PIPE)
+        code, _, stderr = await finish(process)
+    assert (code, mock.seen) == (1, [])
+    assert "ulimit -n" in stderr

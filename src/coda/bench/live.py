@@ -1,6 +1,7 @@
 """Replaying a workload against a running server, on the real clock."""
 
 import asyncio
+import resource
 import secrets
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from dataclasses import replace
 from coda.bench.client import Client, RequestError
 from coda.bench.metrics import TIERS, CacheCounts, Record, Result, Slo, summarize
 from coda.bench.prompts import Context
-from coda.bench.workload import Agent, Load, Step, Workload, fitting_flags
+from coda.bench.workload import MAX_AGENTS, Agent, Load, Step, Workload, fitting_flags
 from coda.errors import UserError
 from coda.traces.model import Session
 
@@ -56,6 +57,7 @@ class _Run:
         self._stop = stop
         self._id = secrets.randbits(48)
         self._agents = workload.agents()
+        _allow_connections(len(self._agents))
         self._records: list[Record] = []
         self._num_completed = self._num_failed = self._num_short = self._num_without_ids = 0
         self._fatal: RequestError | None = None
@@ -168,6 +170,19 @@ class _Run:
                 "place of earlier output, and generated KV could not be reused."
             )
         return notes
+
+
+def _allow_connections(count: int) -> None:
+    """A client that ran out of sockets would charge its failures to the server."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = min(count, MAX_AGENTS) + 64
+    if 0 <= soft < needed:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+        except (ValueError, OSError):
+            raise UserError(
+                f"This load needs {needed:,} open files. Raise `ulimit -n`, or lower the load."
+            ) from None
 
 
 def _advice(status: int | None) -> str:
