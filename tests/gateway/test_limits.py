@@ -16,7 +16,14 @@ from coda.gateway.fields import inspect
 from coda.gateway.identity import identify
 from coda.gateway.protocols import ApiError
 from tests.gateway.answers import APIS, CHAT, MESSAGES
-from tests.gateway.mocks import conversation, hang_after_headers, hang_mid_stream, rig_of, until
+from tests.gateway.mocks import (
+    conversation,
+    hang,
+    hang_after_headers,
+    hang_mid_stream,
+    rig_of,
+    until,
+)
 
 ENCODINGS = {"gzip": gzip.compress, "zstd": zstandard.compress}
 
@@ -156,14 +163,20 @@ async def test_requests_past_the_bound_get_429_until_one_ends():
         assert (await rig.post(CHAT, body)).status == 200
 
 
-async def test_only_requests_that_have_no_answer_yet_hold_their_bodies():
+async def test_bodies_are_kept_for_a_retry_only_while_there_is_room():
     limits = Limits(max_body_bytes=100_000, max_buffered_bytes=250_000)
     body = conversation(CHAT, "x" * 90_000, stream=True)
     async with rig_of(1, limits=limits) as rig:
         rig.script(hang_mid_stream)
-        answering = [await rig.post(CHAT, body) for _ in range(2)]
-        for response in answering:
-            await response.content.readline()
+        answering = await rig.post(CHAT, body)
+        await answering.content.readline()
+        assert await rig.metric("buffered_bytes") == 0
         rig.script(hang_after_headers)
-        waiting = [await rig.post(CHAT, body) for _ in range(3)]
-        assert [response.status for response in waiting] == [200, 200, 429]
+        queued = [await rig.post(CHAT, body) for _ in range(5)]
+        assert {response.status for response in queued} == {200}
+        assert await rig.metric("buffered_bytes") == len(json.dumps(body))
+        rig.script(hang)
+        unaccepted = asyncio.create_task(rig.post(CHAT, body))
+        await until(lambda: rig.loads == [7])
+        assert (await rig.post(CHAT, body)).status == 429
+        unaccepted.cancel()

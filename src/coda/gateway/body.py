@@ -14,7 +14,7 @@ from coda.gateway.config import MIB, Limits
 from coda.gateway.protocols import ApiError
 from coda.settings import format_size
 
-_INFLATE_STEP = MIB
+_STEP_BYTES = MIB
 _INFLATERS: dict[str, Callable[[io.BytesIO], gzip.GzipFile | zstandard.ZstdDecompressionReader]] = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "zstd": lambda source: zstandard.ZstdDecompressor(max_window_size=64 * MIB).stream_reader(
@@ -33,26 +33,27 @@ class BodyBudget:
 
 
 class Body:
-    """One request's bytes, charged to the budget as they arrive and until `release`."""
+    """One request's bytes, charged to the budget until `release`."""
 
-    __slots__ = ("_budget", "_charged", "data")
+    __slots__ = ("_budget", "_charged", "_compressed_bytes", "data")
 
     def __init__(self, budget: BodyBudget) -> None:
         self.data: bytes | bytearray = b""
         self._budget = budget
-        self._charged = 0
+        self._charged = self._compressed_bytes = 0
 
     async def receive(self, request: web.BaseRequest, timeout_s: float) -> None:
         encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
         if encoding != "identity" and encoding not in _INFLATERS:
             raise ApiError(415, "This Content-Encoding is not supported. Use gzip, zstd or none.")
-        self._check_size(request.content_length or 0)
+        self._reserve(request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         content = request.content
         try:
             self._append(content.read_nowait())
             if not content.at_eof():
+                content.set_read_chunk_size(_STEP_BYTES)
                 async with asyncio.timeout(timeout_s):
                     while not content.at_eof():
                         # Unlike readany, this hands over each piece without joining them first.
@@ -64,26 +65,25 @@ class Body:
         except (HttpProcessingError, web.RequestPayloadError):
             raise ApiError(400, "The body's HTTP framing is broken.") from None
 
+    @property
+    def is_memory_tight(self) -> bool:
+        return self._budget.num_bytes > self._budget.max_bytes // 2
+
     def release(self) -> None:
         self._budget.num_bytes -= self._charged
         self.data, self._charged = b"", 0
 
     async def _inflate(self, encoding: str) -> None:
         reader = _INFLATERS[encoding](io.BytesIO(self.data))
-        self.data = b""
+        self._compressed_bytes, self.data = len(self.data), b""
         try:
-            while piece := await asyncio.to_thread(reader.read, _INFLATE_STEP):
+            while piece := await asyncio.to_thread(reader.read, _STEP_BYTES):
                 self._append(piece)
         except (OSError, EOFError, zlib.error, zstandard.ZstdError):
             raise ApiError(400, f"The body is not valid {encoding}.") from None
 
     def _append(self, piece: bytes) -> None:
-        self._check_size(len(self.data) + len(piece))
-        budget = self._budget
-        if budget.num_bytes + len(piece) > budget.max_bytes:
-            raise ApiError(429, "The gateway's memory for waiting requests is full. Retry shortly.")
-        budget.num_bytes += len(piece)
-        self._charged += len(piece)
+        self._reserve(len(self.data) + len(piece))
         if not self.data:
             self.data = piece
             return
@@ -91,7 +91,13 @@ class Body:
             self.data = bytearray(self.data)
         self.data += piece
 
-    def _check_size(self, num_bytes: int) -> None:
-        if num_bytes > self._budget.max_body_bytes:
-            limit = format_size(self._budget.max_body_bytes)
+    def _reserve(self, body_bytes: int) -> None:
+        budget = self._budget
+        if body_bytes > budget.max_body_bytes:
+            limit = format_size(budget.max_body_bytes)
             raise ApiError(413, f"The request's body is over the limit of {limit}.")
+        if (more := self._compressed_bytes + body_bytes - self._charged) > 0:
+            if budget.num_bytes + more > budget.max_bytes:
+                raise ApiError(429, "The memory for waiting requests is full. Retry shortly.")
+            budget.num_bytes += more
+            self._charged += more

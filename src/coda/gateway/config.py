@@ -15,8 +15,8 @@ class Limits:
     """Requests open at once, whether running or queued on a worker."""
     max_body_bytes: int = 32 * MIB
     """One request's body, as sent and after inflating."""
-    max_buffered_bytes: int = 512 * MIB
-    """All bodies held at once. A body is held until its answer begins, for a retry."""
+    max_buffered_bytes: int = 256 * MIB
+    """All bodies held at once. While there is room, a body is kept for a retry."""
     max_reply_bytes: int = 128 * MIB
     """One unstreamed answer, or one event of a stream."""
     max_sessions: int = 100_000
@@ -27,8 +27,8 @@ class Limits:
 class Timing:
     probe_interval_s: float = 1.0
     snapshot_interval_s: float = 0.25
-    connect_timeout_s: float = 3.0
     health_timeout_s: float = 10.0
+    """For connecting, too."""
     stall_timeout_s: float = 120.0
     """How long a worker that has requests may show no progress."""
     heartbeat_s: float = 5.0

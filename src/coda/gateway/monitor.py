@@ -20,19 +20,12 @@ BLIND_STALL_FACTOR = 5
 """Where a prefill cannot be seen, silence must last this many stall timeouts."""
 _PROBES_PER_SNAPSHOT_RETRY = 10
 _ROUND_END_LINGER_S = 0.005
+_TRIAL_REQUEST = b'{"prompt": "1", "max_tokens": 1}'
 # Between them, these move in every step of an unmodified vLLM, a long prefill included.
 _PROGRESS_METRICS = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
 )
 _decode_snapshot = msgspec.json.Decoder(wire.Snapshot).decode
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
 
 
 class Monitor:
@@ -185,15 +178,14 @@ class Monitor:
         return _PROGRESS_METRICS.findall(body) or None
 
     async def _generates(self) -> bool:
-        timeout_s = self._timing.health_timeout_s
         try:
-            _, listing = await self._link.fetch("/v1/models", timeout_s)
-            model = msgspec.json.decode(listing, type=_Models).data[0].id
-            trial = msgspec.json.encode({"model": model, "prompt": "1", "max_tokens": 1})
-            status, _ = await self._link.fetch("/v1/completions", timeout_s, trial)
-        except (LinkError, ValueError, msgspec.DecodeError, IndexError):
+            status, _ = await self._link.fetch(
+                "/v1/completions", self._timing.health_timeout_s, _TRIAL_REQUEST
+            )
+        except LinkError:
             return False
-        return status == 200
+        # A server that objects to the trial itself could otherwise never return.
+        return status < 500
 
     async def _send_round_ends(self) -> None:
         worker = self._worker

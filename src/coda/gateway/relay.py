@@ -1,7 +1,6 @@
 """One request's passage: choose a worker, send it, pass the answer back, and retry if need be."""
 
 import asyncio
-import errno
 import random
 import time
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from coda.gateway.worker import Worker
 
 MAX_DELIVERIES = 2
 """A request that kills its worker must not go on to kill them all."""
-_OUR_OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS)
 _BUSY_STATUSES = (429, 503)
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -52,6 +50,7 @@ class Relay:
         self._connection: Connection | None = None
         self._stream: web.StreamResponse | None = None
         self._has_relayed = False
+        self._can_retry = True
         self._timer: asyncio.TimerHandle | None = None
         self._num_quiet_ticks = 0
         self._is_writing = False
@@ -80,7 +79,7 @@ class Relay:
         failure = ApiError(503, "No worker is ready. Retry shortly.")
         suspect: Worker | None = None
         num_deliveries = num_attempts = 0
-        while num_deliveries < MAX_DELIVERIES and not self._has_relayed:
+        while num_deliveries < MAX_DELIVERIES and self._can_retry:
             worker, ticket = self._choose(among)
             if worker is None:
                 break
@@ -92,7 +91,8 @@ class Relay:
                 response = await self._attempt(worker, ticket)
             except ConnectError as error:
                 served = False
-                if getattr(error.__cause__, "errno", None) not in _OUR_OWN_SHORTAGES:
+                # A timeout or a shortage of sockets may be our own overload. The probes will tell.
+                if isinstance(error.__cause__, ConnectionRefusedError):
                     worker.eject(str(error))
             except (LinkError, WorkerRefusal) as error:
                 served = self._reply.has_ended
@@ -182,6 +182,8 @@ class Relay:
     async def _relay_events(
         self, worker: Worker, connection: Connection, ticket: Ticket[Worker] | None
     ) -> web.StreamResponse:
+        if self._call.body.is_memory_tight:
+            self._forgo_retry()  # Better than to refuse others for as long as this one is queued.
         stream = self._stream if self._stream is not None else await self._open_stream()
         splitter, reply = EventSplitter(), self._reply
         max_event_bytes = self._shared.limits.max_reply_bytes
@@ -224,9 +226,13 @@ class Relay:
             else:
                 await connection.wait()
 
+    def _forgo_retry(self) -> None:
+        self._can_retry = False
+        self._call.body.release()
+
     def _begin_answer(self, ticket: Ticket[Worker] | None) -> None:
         self._has_relayed = True
-        self._call.body.release()
+        self._forgo_retry()
         if ticket:
             self._remember_response(ticket)
             self._shared.metrics.first_event.observe(time.monotonic() - self._started_at)

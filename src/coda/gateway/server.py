@@ -17,7 +17,7 @@ from coda.gateway import metrics
 from coda.gateway.access import Users, bind, check_key, listen
 from coda.gateway.body import Body, BodyBudget
 from coda.gateway.calls import prepare_call
-from coda.gateway.config import MIB, GatewayConfig, Timing
+from coda.gateway.config import GatewayConfig, Timing
 from coda.gateway.link import Link
 from coda.gateway.monitor import Monitor
 from coda.gateway.placement import Placement
@@ -41,6 +41,8 @@ logger = logging.getLogger(__name__)
 _muted = logging.Logger("coda.gateway.http", logging.CRITICAL + 1)
 
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/[\w-]+(/cancel)?", re.ASCII)
+# Reading pauses early until a body has been charged to the budget, which then widens this.
+_UNADMITTED_BUFFER_BYTES = 16 * 1024
 _CLIENT_LEFT = 499
 _FIRST_PROBE_WAIT_S = 1.0
 _POLL_S = 0.02
@@ -53,7 +55,7 @@ class Gateway:
         if config.worker_key is not None:
             check_key(config.worker_key, "The worker key")
         timing, limits = config.timing, config.limits
-        links = [Link(url, config.worker_key, timing.connect_timeout_s) for url in config.workers]
+        links = [Link(url, config.worker_key, timing.health_timeout_s) for url in config.workers]
         if len({link.url for link in links}) < len(links):
             raise UserError("A worker is listed twice. Name each one once.")
         self.url = ""
@@ -193,7 +195,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             gateway.handle,
             handler_cancellation=True,
             auto_decompress=False,
-            read_bufsize=MIB,
+            read_bufsize=_UNADMITTED_BUFFER_BYTES,
             access_log=None,
             logger=_muted,
         )
