@@ -105,13 +105,14 @@ def home() -> Path:
     return Path(os.environ.get("CODA_HOME") or Path(cache, "coda"))
 
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def parse_size(text: str) -> int:
     """Bytes in `512MiB`, `96G` or `2TB`: KB, MB, GB and TB are powers of 1000, the rest of 1024."""
     match = _SIZE.fullmatch(text.strip())
-    if match is None:
+    # A bare 64 means gigabytes to some tools and bytes to others.
+    if match is None or (text.strip() == match[1] and 0 < float(match[1]) < 1024):
         raise UserError(f"{text!r} is not a size. Write it like 512MiB, 96GiB or 2TB.")
     number, prefix, binary = match.groups()
     if prefix is None:

@@ -9,8 +9,10 @@ from coda.cli.bench import bench
 from coda.cli.connect import connect
 from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
 from coda.cli.gateway import gateway
+from coda.cli.plan import plan
 from coda.cli.profile import profile
 from coda.cli.serve import serve
+from coda.cli.simulate import simulate
 from coda.cli.worker import worker
 from coda.errors import UserError
 
@@ -23,7 +25,7 @@ app = typer.Typer(
 )
 for command in (serve, worker, profile):
     app.command(context_settings=PASS_UNKNOWN_FLAGS)(command)
-for command in (gateway, connect, bench):
+for command in (gateway, connect, bench, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")
 

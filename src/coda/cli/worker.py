@@ -30,7 +30,7 @@ def worker(
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):
         local.stop_with_supervisor()
-    settings = WorkerSettings(switches.apply(policy), profile and str(profile.resolve()))
+    settings = WorkerSettings(switches.apply(policy), str(profile.resolve()) if profile else None)
     if profile is not None:
         profiles.read(profile)
     has_gpu = bool(devices.gpus())

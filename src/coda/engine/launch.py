@@ -29,6 +29,16 @@ class TierSizes:
 
 def serve(model: str, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes) -> None:
     args = arguments(model, flags, settings, tiers)
+    if tiers.dram_bytes:
+        disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
+        logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
+    else:
+        logger.info("There is no DRAM tier: KV that leaves the GPU is recomputed. See --dram.")
+    if not args.tool_call_parser:
+        logger.warning(
+            "No tool parser is known for this model. Agents need "
+            "--enable-auto-tool-choice --tool-call-parser NAME."
+        )
     from vllm.entrypoints.cli.serve import ServeSubcommand
 
     command = ServeSubcommand()
@@ -60,13 +70,13 @@ def arguments(
             args.cache_aware_admission_threshold = settings.policy.cache_aware_threshold
     if current_platform.is_cuda() and args.worker_cls == "auto":
         args.worker_cls = "coda.engine.attention.gpu_worker.GpuWorker"
-    _choose_parsers(args)
+    if not args.tool_call_parser and (known := models.parsers(model)):
+        args.enable_auto_tool_choice, args.tool_call_parser = True, known.tools
+        args.reasoning_parser = args.reasoning_parser or known.reasoning or ""
     if tiers.dram_bytes:
         if args.kv_transfer_config or args.kv_offloading_size:
             raise UserError("Coda's tiers are vLLM's KV connector. To use your own, add --dram 0.")
         args.kv_transfer_config = transfer_config(tiers)
-        disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
-        logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
     return args
 
 
@@ -110,16 +120,3 @@ def _parse(model: str, flags: Sequence[str]) -> Namespace:
     args: Namespace = parser.parse_args(["serve", model, *flags])
     args.model = model
     return args
-
-
-def _choose_parsers(args: Namespace) -> None:
-    if args.tool_call_parser:
-        return
-    if known := models.parsers(args.model):
-        args.enable_auto_tool_choice, args.tool_call_parser = True, known.tools
-        args.reasoning_parser = args.reasoning_parser or known.reasoning or ""
-    else:
-        logger.warning(
-            "No tool parser is known for this model. Agents need "
-            "--enable-auto-tool-choice --tool-call-parser NAME."
-        )

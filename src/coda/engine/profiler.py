@@ -84,7 +84,7 @@ class Profiler:
             for _ in self._repeats():
                 prompt = self._tokens(size)
                 samples.append((size, 0, self._prefill_ms(prompt)))
-            if size == longest or (samples[-1][2] > self._long_ms and size >= 2 * block_size):
+            if size == longest or (samples[-1][2] > self._long_ms and size >= 8 * block_size):
                 return samples, prompt
             size = min(2 * size, longest)
 

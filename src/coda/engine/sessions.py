@@ -50,7 +50,8 @@ class Sessions:
         Returns the context that this one replaces, and how many hashes the two share.
         """
         now_ms, name = self.now_ms(), (bool(key), key or request_id)
-        session = self._sessions[name] = self._sessions.pop(name, None) or Session(now_ms)
+        session = self._sessions.pop(name) if name in self._sessions else Session(now_ms)
+        self._sessions[name] = session
         # Requests that overlap in time are branches, and replace nothing.
         previous = session.block_hashes if session.is_idle else ()
         shared = bisect_left(

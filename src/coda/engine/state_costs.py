@@ -46,7 +46,8 @@ def _nearest_profile(config: VllmConfig) -> str:
     for other in path.parent.glob(f"{path.name.rpartition('-')[0]}-*.json"):
         with suppress(UserError):
             mismatches.append(profiles.read(other).differences(wanted))
-    return f" ({'; '.join(min(mismatches, key=len))})" if mismatches else ""
+    nearest: list[str] = min(mismatches, key=len, default=[])
+    return f" ({'; '.join(nearest)})" if nearest else ""
 
 
 def _estimate(config: VllmConfig) -> StateCosts:

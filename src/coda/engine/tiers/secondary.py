@@ -196,7 +196,8 @@ class DiskTier(_LowerTier):
         room = (self._num_rows + 1) // 2 - sum(
             batch.num_pending for job, batch in self._jobs if not job.is_promotion
         )
-        present, missing = [], []
+        present: list[tuple[bytes, int]] = []
+        missing: list[tuple[bytes, memoryview, int]] = []
         for key, row in self._chunks(job):
             stamp_ns = state.stamp_ns - (context.get_offload_key_position(key) or 0)  # Tails first.
             if key in self.store:

@@ -1,0 +1,64 @@
+"""Fixtures that several packages' tests share."""
+
+import logging
+import os
+from contextlib import ExitStack, contextmanager
+
+import pytest
+from hypothesis import settings
+
+from benchmarks import tiny_model as tiny
+from coda.settings import PRESETS, WorkerSettings
+
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """No test reads or writes the user's profiles."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CODA_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return str(tiny.write(tmp_path_factory.mktemp("tiny-model")))
+
+
+@pytest.fixture
+def coda_log(caplog):
+    """The lines that Coda's plugin logs."""
+    logger = logging.getLogger("coda.worker")
+    logger.addHandler(caplog.handler)
+    yield lambda: [r.getMessage() for r in caplog.records if r.name == "coda.worker"]
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def start_engine():
+    """`with start_engine(model, flags...) as engine`: real vLLM in this process, one at a time."""
+
+    @contextmanager
+    def start(model, *flags, policy=PRESETS["coda"], dram=0, disk=None, disk_bytes=0, profile=None):
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        from coda.engine import launch, profiler
+        from coda.fleet import shared_memory
+
+        with ExitStack() as stack:
+            stack.enter_context(pytest.MonkeyPatch.context()).setattr(
+                os, "environ", os.environ.copy()
+            )
+            engine_id = stack.enter_context(shared_memory.engine_id())
+            sizes = launch.TierSizes(engine_id, dram, disk, disk_bytes)
+            args = launch.arguments(model, flags, WorkerSettings(policy, profile), sizes)
+            stack.callback(cleanup_dist_env_and_memory)
+            engine = profiler.in_process_engine(args)
+            stack.callback(engine.engine_core.shutdown)
+            yield engine
+
+    return start

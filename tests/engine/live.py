@@ -1,0 +1,41 @@
+"""Driving an engine that runs in this process."""
+
+import random
+import time
+from itertools import count
+
+from vllm import SamplingParams
+
+_ids = count()
+
+
+def tokens(size, seed):
+    return random.Random(seed).choices(range(2, 4000), k=size)
+
+
+def scheduler_of(engine):
+    return engine.engine_core.engine_core.scheduler
+
+
+def run(engine, prompts, params=None, *, salt=None):
+    """All at once. Returns the outputs in order, after every transfer has ended."""
+    params = params or SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    names, outputs = [str(next(_ids)) for _ in prompts], {}
+    for name, prompt, own in zip(names, prompts, each, strict=True):
+        request = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
+        engine.add_request(name, request, own)
+    deadline = time.monotonic() + 240
+    while engine.has_unfinished_requests() or scheduler_of(engine).has_requests():
+        assert time.monotonic() < deadline, "the engine hangs"
+        outputs.update((output.request_id, output) for output in engine.step() if output.finished)
+    return [outputs[name] for name in names]
+
+
+def token_ids(outputs):
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def forget(engine, *, dram=False):
+    """Empty the GPU's cache, and DRAM too if asked."""
+    assert engine.engine_core.reset_prefix_cache(False, dram)
