@@ -1,37 +1,41 @@
-"""The generated workload beside a real one, under the reference load's scale and limits.
+"""The generated workload beside the real one: their shapes, and simulated throughput.
 
-python benchmarks/generated_workload.py TRACE
+    python -m benchmarks.generated_workload
+
+One A100 worker under the reference load, with Coda's preset.
 """
-
-import sys
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks.simulations import SEEDS, real_sessions, reference, results
+from coda.settings import PRESETS
+from coda.sim.batch import Case
+from coda.sim.setups import named
 from coda.traces.generate import generate
-from coda.traces.read import read_trace
+from coda.traces.stats import describe
 
-SCALE, MAX_CONTEXT, MAX_GAP_S = 0.6, 131_072, 300
+AGENTS = (8, 16)
 
 
-def row(label, sessions):
-    rounds = [round_ for session in sessions for round_ in session]
-    p50, p90 = np.quantile([round_.input_tokens for round_ in rounds], [0.5, 0.9])
-    kept = [r for r in rounds if r.input_tokens * SCALE + r.output_tokens <= MAX_CONTEXT]
-    prompt, output, gap_s = np.mean(
-        [
-            (r.input_tokens * SCALE, r.output_tokens, min((r.gap_ms or 0) / 1000, MAX_GAP_S))
-            for r in kept
-        ],
-        axis=0,
-    )
-    print(
-        f"{label:10} input p50 {p50:,.0f}, p90 {p90:,.0f}; "
-        f"as replayed, mean prompt {prompt:,.0f}, output {output:.0f}, gap {gap_s:.1f} s"
-    )
+def main():
+    setup = named("a100-qwen3-30b")
+    for label, sessions in (("real", real_sessions()), ("generated", generate())):
+        shape = describe(sessions).distributions
+        print(label)
+        for name in ("input_tokens", "output_tokens", "gap_s"):
+            print(f"  {name}: p50 {shape[name].p50:,.2f}, p90 {shape[name].p90:,.2f}")
+        for agents in AGENTS:
+            cases = [
+                Case(reference(agents, seed), setup, PRESETS["coda"], num_workers=1)
+                for seed in SEEDS
+            ]
+            tps = [result.output_tps for result in results(sessions, cases)]
+            print(
+                f"  {agents} agents: {np.mean(tps):.0f} simulated tokens/s "
+                f"({min(tps):.0f} to {max(tps):.0f})",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    row("real", read_trace([Path(path) for path in sys.argv[1:]]).sessions)
-    for seed in range(3):
-        row(f"seed {seed}", generate(seed=seed))
+    main()
