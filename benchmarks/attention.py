@@ -77,9 +77,9 @@ def measure(model, pool, size, rounds, rng, skipped):
     total = int(lengths.sum())
     equal = np.diff(np.arange(size + 1) * total // size).astype(np.int32)
     batches = {
-        "mixed": Batch(pool, lengths, rng),
-        "equal": Batch(pool, equal, rng),
-        "shared": Batch(pool, lengths, rng, shared=int(SYSTEM_PROMPT * scale)),
+        "mixed": Batch("mixed", pool, lengths, rng),
+        "equal": Batch("equal", pool, equal, rng),
+        "shared": Batch("shared", pool, lengths, rng, shared=int(SYSTEM_PROMPT * scale)),
     }
     launches = {}
     for kind, batch in batches.items():
@@ -122,10 +122,10 @@ def measure(model, pool, size, rounds, rng, skipped):
     return result
 
 
-def measure_prefill(model, pool, rounds, rng):
+def measure_prefill(model, pool, context, rounds, rng):
     """A chunk of new tokens over a long context, which on the CPU is the same kernel."""
-    context, new = 8192, 256
-    batch = Batch(pool, np.array([context], np.int32), rng, query_len=new)
+    new = 256
+    batch = Batch("mixed", pool, np.array([context], np.int32), rng, query_len=new)
     launches = prefill_variants(batch)
     for name, launch in launches.items():
         check(f"{name} on a prefill", launch, batch)
@@ -139,7 +139,9 @@ def measure_prefill(model, pool, rounds, rng):
 def benchmark(device, dtype, quick):
     started, rng = time.perf_counter(), np.random.default_rng(0)
     on_gpu = device.type == "cuda"
-    pool_bytes = 4 << 30 if on_gpu else (256 if quick else 512) << 20
+    pool_bytes = (256 if quick else 512) << 20
+    if on_gpu:
+        pool_bytes = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 8)
     sizes, rounds = ((4, 64), 7) if quick else ((4, 8, 16, 32, 64), 15)
     batches, prefills, skipped = [], [], {}
     for model, heads in MODELS.items():
@@ -148,7 +150,7 @@ def benchmark(device, dtype, quick):
             batches.append(measure(model, pool, size, rounds, rng, skipped))
             print(f"{model}, {size} requests: done", file=sys.stderr)
         if not on_gpu:
-            prefills.append(measure_prefill(model, pool, rounds // 2, rng))
+            prefills.append(measure_prefill(model, pool, 2048 if quick else 8192, rounds, rng))
 
     def median(key):
         values = [batch[key] for batch in batches if key in batch]

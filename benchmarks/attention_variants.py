@@ -1,6 +1,7 @@
 """The data, the contestants and the ceilings of `attention.py`."""
 
 import functools
+import math
 import time
 
 import numpy as np
@@ -14,31 +15,40 @@ from coda.policy.cohorts import CompatibilityAware
 BLOCK_SIZE = {"cpu": 128, "cuda": 16}  # vLLM's defaults
 
 
+@functools.cache
+def arena(name, num_bytes, dtype, device):
+    """Memory that is kept for reuse: on a virtual machine, fresh pages can cost seconds a GiB."""
+    return torch.empty(num_bytes // dtype.itemsize, dtype=dtype, device=device)
+
+
 class Pool:
     """A paged cache of random KV, far larger than the processor's caches."""
 
     def __init__(self, heads, num_bytes, dtype, device):
         self.geometry = geometry = Geometry(*heads, BLOCK_SIZE[device.type])
-        self.device, self.dtype = device, dtype
+        self.num_bytes, self.dtype, self.device = num_bytes, dtype, device
         self.token_bytes = 2 * geometry.num_kv_heads * geometry.head_size * dtype.itemsize
         self.num_blocks = num_bytes // self.token_bytes // geometry.block_size
         self.num_tokens = self.num_blocks * geometry.block_size
         shape = (self.num_tokens, geometry.num_kv_heads, 2 * geometry.head_size)
-        pairs = torch.empty(shape, dtype=dtype, device=device).uniform_(-2, 2)
+        pairs = self.room("pairs")[: math.prod(shape)].view(shape).uniform_(-2, 2)
         self.keys, self.values = pairs.chunk(2, dim=-1)
         self.cache = pairs.unflatten(0, (self.num_blocks, -1)).transpose(1, 2)
         if device.type == "cpu":
             from coda.kernels.cpu.cache import write_kv
 
-            self.cache = torch.empty(self.cache.shape, dtype=dtype)
+            self.cache = self.room("cache")[: pairs.numel()].view(self.cache.shape)
             write_kv(self.cache, self.keys, self.values, torch.arange(self.num_tokens))
+
+    def room(self, name):
+        return arena(name, self.num_bytes, self.dtype, self.device)
 
 
 class Batch:
     """Requests over shuffled blocks, shortest first. They begin with `shared` tokens in common."""
 
-    def __init__(self, pool, lengths, rng, shared=0, query_len=1):
-        self.pool, self.lengths, self.shared = pool, lengths, shared
+    def __init__(self, name, pool, lengths, rng, shared=0, query_len=1):
+        self.name, self.pool, self.lengths, self.shared = name, pool, lengths, shared
         geometry, device = pool.geometry, pool.device
         self.table = block_table(lengths, geometry.block_size, pool.num_blocks, shared, rng)
         self.starts = np.arange(len(lengths) + 1, dtype=np.int32) * query_len
@@ -50,12 +60,24 @@ class Batch:
         self.out = torch.empty_like(self.query)
         self.scale = geometry.head_size**-0.5
 
-    def gather(self, row):
-        """A request's keys and values, each contiguous `[kv heads, tokens, head size]`."""
-        pool, size = self.pool, self.pool.geometry.block_size
-        positions = torch.arange(int(self.lengths[row]), device=pool.device)
-        slots = self.on_device[2][row, positions // size] * size + positions % size
-        return [t.transpose(0, 1).index_select(1, slots) for t in (pool.keys, pool.values)]
+    def slots(self, row):
+        size = self.pool.geometry.block_size
+        positions = torch.arange(int(self.lengths[row]), device=self.pool.device)
+        return self.on_device[2][row, positions // size] * size + positions % size
+
+    def unpaged(self):
+        """Each request's keys and values, each contiguous `[1, kv heads, tokens, head size]`."""
+        pool, geometry = self.pool, self.pool.geometry
+        sizes = (self.lengths.astype(np.int64) * pool.token_bytes // pool.dtype.itemsize).tolist()
+        copies = []
+        for row, room in enumerate(pool.room(self.name)[: sum(sizes)].split(sizes)):
+            copy = room.view(2, 1, geometry.num_kv_heads, -1, geometry.head_size)
+            slots = self.slots(row)
+            for source, target in zip((pool.keys, pool.values), copy, strict=True):
+                for head in range(geometry.num_kv_heads):
+                    torch.index_select(source[:, head], 0, slots, out=target[0, head])
+            copies.append(copy.unbind())
+        return copies
 
     @functools.cached_property
     def expected(self):
@@ -66,12 +88,12 @@ class Batch:
             query = query.unflatten(1, (geometry.num_kv_heads, -1))
             limit = torch.arange(length - len(query), length, device=query.device)
             out = total = 0
-            keys, values = self.gather(row)
-            for start in range(0, length, chunk := 1 << 16 if query.is_cuda else 256):
-                k, v = (t[:, start : start + chunk].double() for t in (keys, values))
-                seen = start + torch.arange(k.shape[1], device=query.device) <= limit[:, None]
-                weights = torch.einsum("qhgd,htd->qhgt", query, k).exp() * seen[:, None, None]
-                out = out + torch.einsum("qhgt,htd->qhgd", weights, v)
+            slots, pool = self.slots(row), self.pool
+            for start in range(0, length, chunk := 1 << 16 if query.is_cuda else 512):
+                k, v = (t[slots[start : start + chunk]].double() for t in (pool.keys, pool.values))
+                seen = start + torch.arange(len(k), device=query.device) <= limit[:, None]
+                weights = torch.einsum("qhgd,thd->qhgt", query, k).exp() * seen[:, None, None]
+                out = out + torch.einsum("qhgt,thd->qhgd", weights, v)
                 total = total + weights.sum(-1, keepdim=True)
             outs.append((out / total).flatten(1, 2))
         return torch.cat(outs)
@@ -104,27 +126,28 @@ def variants(batch, skipped):
 
 
 def _pytorch(batch):
-    """Fused attention a request at a time, over contiguous copies that are made for free.
+    """The fastest of three forms, a request at a time, over contiguous copies made for free."""
+    geometry, copies = batch.pool.geometry, batch.unpaged()
+    grouped = (1, geometry.num_kv_heads, geometry.group, geometry.head_size)
 
-    A KV head's query heads go in as rows of one query, so that the KV is read once; on a GPU
-    `enable_gqa` may be faster, and the faster is taken.
-    """
-    geometry = batch.pool.geometry
-    copies = [[t[None] for t in batch.gather(row)] for row in range(len(batch.lengths))]
+    def fused(query, keys, values):
+        return scaled_dot_product_attention(query.view(grouped), keys, values)
 
-    def launch(heads):
-        for query, out, (keys, values) in zip(batch.query, batch.out, copies, strict=True):
-            query = query.view(1, heads, -1, geometry.head_size)
-            gqa = heads != geometry.num_kv_heads
-            result = scaled_dot_product_attention(query, keys, values, enable_gqa=gqa)
-            out.copy_(result.reshape(out.shape))
+    def fused_gqa(query, keys, values):
+        return scaled_dot_product_attention(query[None, :, None], keys, values, enable_gqa=True)
 
-    forms = [functools.partial(launch, h) for h in (geometry.num_kv_heads, geometry.num_heads)]
-    return _fastest(forms, batch.pool.device)
+    def products(query, keys, values):
+        return (query.view(grouped) * batch.scale @ keys.mT).softmax(-1) @ values
 
+    def launch(form):
+        for query, out, kv in zip(batch.query, batch.out, copies, strict=True):
+            out.copy_(form(query, *kv).reshape(out.shape))
 
-def _fastest(launches, device):
-    return min(launches, key=lambda launch: timer(launch, device)())
+    # Unfused, 16-bit scores are too coarse to pass the check.
+    forms = [fused, fused_gqa, *([products] if batch.pool.dtype == torch.float32 else [])]
+    launches = [functools.partial(launch, form) for form in forms]
+    clocks = [timer(launch, batch.pool.device) for launch in launches]
+    return launches[np.argmin([min(clock(), clock()) for clock in clocks])]
 
 
 def _cpu(batch, names):
@@ -150,7 +173,7 @@ def _cpu(batch, names):
 
 
 def prefill_variants(batch):
-    keys, values = (t[None] for t in batch.gather(0))
+    ((keys, values),) = batch.unpaged()
     length, query = keys.shape[2], batch.query.transpose(0, 1)[None]
     mask = torch.arange(length) <= torch.arange(length - len(batch.query), length)[:, None]
 
@@ -261,7 +284,7 @@ def ceilings(pool):
         "multiply by torch": (lambda: torch.mm(a, b, out=c), 2 * size**3),
     }
     if on_gpu:
-        copy = torch.empty_like(flat)
+        copy = pool.room("copy")[: len(flat)]
         return probes | {"read and write": (lambda: copy.copy_(flat), 2 * flat.nbytes)}
     from benchmarks.attention_ceilings import cpu_probes
 

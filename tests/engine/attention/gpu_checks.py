@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from vllm import EngineArgs
@@ -15,7 +16,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.utils import AttentionGroup
 
-from benchmarks import tiny_model
+from benchmarks import attention, attention_variants, tiny_model
 from coda.engine.attention import gpu
 from coda.engine.attention.planner import BALANCED, WHOLE, Division, steps_by_plan
 from coda.engine.attention.profiler import Rig
@@ -252,8 +253,21 @@ def test_the_profiler_times_every_plan_beside_vllms_own_backend(config):
     layer, group = make_group(config, backend=stock)
     layer.kv_cache = torch.randn(12, *GEOMETRY.block_shape, device=DEVICE)
     rig = Rig(config, group, gpu.dividing(stock))
-    lengths = torch.tensor([3, 5, 20, 40]).numpy()
+    lengths = np.array([3, 5, 20, 40])
     for division in (WHOLE, Division(gpu.Plan.COHORTS, 2), BALANCED):
         assert rig.prepare(lengths, division)() > 0
     assert isinstance(rig.impl, gpu.DividingImpl)
     assert type(layer.impl) is stock.get_impl_cls()
+
+
+def test_the_benchmarks_gpu_variants_pass_its_check():
+    pool = attention_variants.Pool((4, 2, 32), 1 << 18, DTYPE, DEVICE)
+    pairs = torch.cat([pool.keys, pool.values], dim=-1)
+    pool.cache = pairs.unflatten(0, (pool.num_blocks, -1)).transpose(1, 2)  # the GPU's layout
+    lengths = np.array([3, 20, 130, 200], np.int32)
+    batch = attention_variants.Batch("mixed", pool, lengths, np.random.default_rng(0))
+    launches = attention_variants._gpu(batch) | {"vllm": attention_variants._vllm_triton(batch)}
+    for name, launch in launches.items():
+        attention.check(name, launch, batch)
+    with pytest.raises(SystemExit, match="differs"):
+        attention.check("nothing", lambda: None, batch)

@@ -10,9 +10,8 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.extending import register_jitable
 
-from coda.kernels.cpu.native import compiled, inlined
+from coda.kernels.cpu.native import compiled, expanded, inlined
 from coda.kernels.cpu.pieces import (
     BEGIN,
     COUNT,
@@ -57,7 +56,7 @@ _LOG2_E = math.log2(math.e)
 _NO_SCORE = np.float32(-1e30)  # finite, so that a row that has seen only masked scores is no NaN
 
 
-@register_jitable
+@inlined
 def scratch_floats(head_size: int) -> int:
     """A thread's room for each row: query, output, scores, sums of weights, top score."""
     return 2 * head_size + TILE + LANES + 1
@@ -132,7 +131,7 @@ def _weigh(rows: int, head_size: int, scratch: Any) -> None:
         tile_exp2(scores + 4 * TILE * r, floats(tops)[r], sums + 4 * LANES * r)
 
 
-@inlined
+@expanded
 def _product(kind: Any, add: Any, matrices: Any, sizes: Any, streams: Any, ahead: int) -> None:
     """`C (+)= A[:, :depth] @ B[:depth]`, for A `[rows, inner]` and B `[inner, columns]` in panels.
 
@@ -172,7 +171,7 @@ def _round(launch: Any, blocks: Any, layout: Any, first: int, stretch: int) -> A
     )
 
 
-@inlined
+@expanded
 def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None:
     query, out, scores, _, _ = scratch
     head_size = launch.head_size

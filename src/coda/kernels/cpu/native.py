@@ -9,12 +9,15 @@ from typing import Any
 
 import numba
 import torch
+from numba.extending import register_jitable
 
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()[:12]
 
-inlined = numba.njit(inline="always", error_model="numpy")
+inlined = register_jitable(forceinline=True, error_model="numpy")
+expanded = numba.njit(inline="always", error_model="numpy")
+"""Inlined before typing, so that a constant argument stays one. It is slow to compile."""
 
 
 def compiled(function: Callable[..., Any], signature: Any = None, variant: object = "") -> Any:
