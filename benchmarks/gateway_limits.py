@@ -24,11 +24,12 @@ from coda.wire import Residency, Snapshot
 MEMORY_CAP_BYTES = 2**30
 
 
-def decision_us(num_workers: int = 256, num_decoders: int = 64) -> np.ndarray:
-    """The worst case: a new session, and every worker at the same load, so all are compared."""
+def decision_us(min_load: int, max_load: int, num_workers: int = 256) -> np.ndarray:
+    """For a new session. Equal loads are the worst case: every worker's lengths are compared."""
     rng, samples = random.Random(0), []
     books = Placement([WorkerState() for _ in range(num_workers)], Router())
     for number, worker in enumerate(books.workers):
+        num_decoders = rng.randint(min_load, max_load)
         snapshot = Snapshot(
             boot_id="",
             sequence=0,
@@ -42,7 +43,7 @@ def decision_us(num_workers: int = 256, num_decoders: int = 64) -> np.ndarray:
         ticket = books.place(f"new-{number}", size)
         samples.append((time.perf_counter() - start) * 1e6)
         books.finish(ticket)
-    return np.percentile(samples[1:], [50, 99])
+    return np.percentile(samples, [50, 99])
 
 
 async def beside_a_stream(port: int, request: bytes | None) -> str:
@@ -86,8 +87,9 @@ def peak_rss_mb(server: rig.Server) -> float:
 
 
 def main() -> None:
-    p50, p99 = decision_us()
-    print(f"A decision over 256 workers: {p50:.0f} us at p50, {p99:.0f} us at p99")
+    for loads in ((56, 64), (64, 64)):
+        p50, p99 = decision_us(*loads)
+        print(f"A decision over 256 workers, loads {loads}: p50 {p50:.0f} us, p99 {p99:.0f} us")
     bomb = gzip.compress(b" " * 2**24) * 64
     requests = {
         "nothing": None,

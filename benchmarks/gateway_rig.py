@@ -87,7 +87,7 @@ class MockWorker(asyncio.Protocol):
         elif b"@hold" in self.opening:
             self.transport.write(_STREAM + _TOKEN)
         elif b"@flood" in self.opening:
-            self.transport.write(_STREAM + _TOKEN * 200_000)
+            self.transport.writelines([_STREAM, *[_TOKEN * 200] * 1000])
         elif b"@queue" in self.opening:
             self.transport.write(_STREAM)
         else:

@@ -36,6 +36,7 @@ _LONE_SURROGATE = re.compile(
     re.DOTALL,
 )
 _MAX_LONE_SURROGATES = 1024
+_MAX_COUNTED_BYTES = 2**19
 
 # A list's first elements, as they were sent. msgspec skips those that have no field.
 Head: Any = msgspec.defstruct(
@@ -80,7 +81,8 @@ class Fields(msgspec.Struct, gc=False):
 
     def estimate_tokens(self, body_bytes: int) -> int:
         if re.match(rb"[\[\s]+\d", self.prompt):
-            return bytes(self.prompt).count(b",") + 1
+            sample = bytes(memoryview(self.prompt)[:_MAX_COUNTED_BYTES])
+            return sample.count(b",") * len(self.prompt) // len(sample) + 1
         return body_bytes // BYTES_PER_TOKEN + 1
 
 

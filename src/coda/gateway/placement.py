@@ -7,11 +7,14 @@ simulator can drive the same books on its own time.
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Generic, NamedTuple, TypeVar
 
 from coda.policy.routing import Arrival, Decision, Decoders, Reason, Router, hit_tokens
 from coda.wire import Residency, Snapshot
+
+_MAX_OWN_LENGTHS = 64
+"""Without snapshots, this many of our own requests stand for a worker's decoders."""
 
 
 class WorkerState:
@@ -23,29 +26,21 @@ class WorkerState:
         self.turn = 0
         self.epoch = 0
         """Grows whenever the worker's cache is lost."""
-        self.tickets: set[Ticket] = set()
+        self.tickets: dict[Ticket, None] = {}
+        """An ordered set."""
         self.num_dispatched = 0
         self.snapshot: Snapshot | None = None
         self.snapshot_tick = 0
         """When the snapshot was asked for. It reflects every round that ended earlier."""
         self.sessions: dict[str, Residency] = {}
         self._foreign_load = 0
-        self._decoders: Decoders | None = None
-
-    @property
-    def decoders(self) -> Decoders:
-        if self._decoders is None:
-            self._decoders = Decoders(
-                self.snapshot.decode_lengths
-                if self.snapshot
-                else (ticket.stay.num_tokens for ticket in self.tickets)
-            )
-        return self._decoders
+        self.decoders = Decoders()
 
     def recount(self) -> None:
         self.load = len(self.tickets) + self._foreign_load
         if self.snapshot is None:
-            self._decoders = None
+            sample = islice(reversed(self.tickets), _MAX_OWN_LENGTHS)
+            self.decoders = Decoders([ticket.stay.num_tokens for ticket in sample])
 
     def set_snapshot(self, snapshot: Snapshot | None, tick: int = 0, num_own: int = 0) -> None:
         """Without a snapshot, routing goes by what was sent from here."""
@@ -53,7 +48,8 @@ class WorkerState:
         self.sessions = snapshot.sessions if snapshot else {}
         reported = snapshot.num_running + snapshot.num_waiting if snapshot else 0
         self._foreign_load = max(reported - num_own, 0)
-        self._decoders = None
+        if snapshot:
+            self.decoders = Decoders(snapshot.decode_lengths)
         self.recount()
 
     def forget_cache(self) -> None:
@@ -133,14 +129,14 @@ class Placement(Generic[W]):
         if decision.reason is not Reason.AFFINITY:
             worker.turn = next(self._ticks)
         worker.num_dispatched += 1
-        worker.tickets.add(ticket)
+        worker.tickets[ticket] = None
         worker.recount()
         return ticket
 
     def finish(self, ticket: Ticket[W], *, served: bool = True, prompt_tokens: int = 0) -> None:
         """Release the load. A request that was not `served` leaves no trace on its session."""
         stay, session = ticket.stay, ticket.session
-        stay.worker.tickets.remove(ticket)
+        del stay.worker.tickets[ticket]
         stay.worker.recount()
         if prompt_tokens > 0:
             stay.num_tokens, stay.is_measured = prompt_tokens, True

@@ -4,8 +4,10 @@ from bisect import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from itertools import accumulate
 from math import inf, log2
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from coda.settings import Routing
@@ -27,21 +29,29 @@ def hit_tokens(residency: Residency) -> float:
 
 
 class Decoders:
-    """The context lengths that a worker is decoding, arranged so that a distance costs O(log n)."""
+    """The context lengths that a worker is decoding, as the distance to any arriving length.
 
-    __slots__ = ("_logs", "_sums", "count", "mean_log")
+    Equation 8 is the mean over the decoders of |log2(decoder's length / arriving length)|. In the
+    logarithm of the arriving length that is a straight line between any two decoders.
+    """
+
+    __slots__ = ("intercepts", "logs", "slopes")
 
     def __init__(self, lengths: Iterable[int] = ()) -> None:
-        self._logs = sorted(log2(max(length, 1)) for length in lengths)
-        self._sums = list(accumulate(self._logs, initial=0.0))
-        self.count = len(self._logs)
-        self.mean_log = self._sums[-1] / self.count if self.count else inf
+        self.logs = sorted([log2(max(length, 1)) for length in lengths])
+        count, total = len(self.logs), sum(self.logs)
+        sums = accumulate(self.logs, initial=0.0)
+        self.intercepts = [(total - 2 * shorter) / count for shorter in sums] if count else [inf]
+        self.slopes = _slopes(count)
 
     def distance(self, log_length: float) -> float:
-        """Equation 8: the mean over the decoders of |log2(decoder's length / arriving length)|."""
-        num_shorter = bisect(self._logs, log_length)
-        longer_minus_shorter = self._sums[-1] - 2 * self._sums[num_shorter]
-        return (longer_minus_shorter + (2 * num_shorter - self.count) * log_length) / self.count
+        line = bisect(self.logs, log_length)
+        return self.intercepts[line] + self.slopes[line] * log_length
+
+
+@lru_cache(maxsize=256)
+def _slopes(count: int) -> list[float]:
+    return [(2 * num_shorter - count) / max(count, 1) for num_shorter in range(count + 1)]
 
 
 class Candidate(Protocol):
@@ -57,6 +67,7 @@ class Candidate(Protocol):
 
 
 W = TypeVar("W", bound=Candidate)
+_turn = attrgetter("turn")
 
 
 @dataclass(slots=True)
@@ -102,7 +113,7 @@ class Router:
     def choose(self, workers: Sequence[W], arrival: Arrival[W]) -> Decision[W]:
         """The caller advances the chosen worker's `turn`, unless affinity decided."""
         if self.routing is Routing.ROUND_ROBIN:
-            return Decision(min(workers, key=lambda w: w.turn), Reason.ROUND_ROBIN)
+            return Decision(min(workers, key=_turn), Reason.ROUND_ROBIN)
         loads = [worker.load for worker in workers]
         if hits := arrival.hits:
             holder = max(hits, key=lambda w: (hits[w], w is arrival.previous))
@@ -113,7 +124,7 @@ class Router:
         if arrival.previous is not None and arrival.previous.load == min_load:
             lightest = arrival.previous
         else:
-            lightest = min((w for w in workers if w.load == min_load), key=lambda w: w.turn)
+            lightest = min([w for w in workers if w.load == min_load], key=_turn)
         if self.routing is Routing.SESSION_LENGTH:
             return self._match_length(workers, lightest, log2(max(arrival.num_tokens, 1)))
         return Decision(lightest, Reason.LOAD)
@@ -127,19 +138,18 @@ class Router:
 
     def _match_length(self, workers: Sequence[W], lightest: W, log_length: float) -> Decision[W]:
         # Where nothing decodes nothing can mismatch, so no other worker could do better.
-        if not lightest.decoders.count:
+        if not lightest.decoders.logs:
             return Decision(lightest, Reason.LOAD)
         before = lightest.decoders.distance(log_length)
         best, smallest = lightest, before - self.min_distance_gain
         max_load = lightest.load + 1
         for worker in workers:
             if worker.load <= max_load:
-                decoders = worker.decoders
-                # The distance to the mean is a lower bound, and spares most of the searches.
-                if abs(decoders.mean_log - log_length) < smallest:
-                    distance = decoders.distance(log_length)
-                    if distance < smallest:
-                        best, smallest = worker, distance
+                decoders = worker.decoders  # `distance`, inlined: this runs for every worker.
+                line = bisect(decoders.logs, log_length)
+                distance = decoders.intercepts[line] + decoders.slopes[line] * log_length
+                if distance < smallest:
+                    best, smallest = worker, distance
         if best is lightest:
             return Decision(lightest, Reason.LOAD)
         return Decision(best, Reason.LENGTH, before, smallest)
