@@ -72,6 +72,12 @@ def ratio(times, others):
     return float(np.median(times / others))
 
 
+def duel(launches, first, second, device, rounds):
+    """The ratio of two launches' times. Back to back and often, it resolves a percent or two."""
+    times = race({name: launches[name] for name in (first, second)}, device, 4 * rounds)
+    return ratio(times[first], times[second])
+
+
 def measure(model, pool, size, rounds, rng, skipped):
     lengths, scale = draw_lengths(size, pool.num_tokens - size * pool.geometry.block_size, rng)
     total = int(lengths.sum())
@@ -88,7 +94,7 @@ def measure(model, pool, size, rounds, rng, skipped):
             launches[f"{kind} {name}"] = launch
     probes = ceilings(pool)
     launches |= {name: launch for name, (launch, _) in probes.items()}
-    times = race(launches, pool.device, rounds)
+    times = race({k: v for k, v in launches.items() if "shared" not in k}, pool.device, rounds)
 
     # A shared machine's ceilings move by the second, so each round is held to its own: those of
     # its fastest probe of each kind.
@@ -100,7 +106,6 @@ def measure(model, pool, size, rounds, rng, skipped):
         total * pool.token_bytes / bandwidth,
         total * 4 * pool.geometry.num_heads * pool.geometry.head_size / flops,
     )
-    balanced = times["mixed balanced"]
     result = {
         "model": model,
         "batch": size,
@@ -108,11 +113,13 @@ def measure(model, pool, size, rounds, rng, skipped):
         "max_over_min": float(lengths.max() / lengths.min()),
         "bandwidth_gb_s": float(np.median(bandwidth)) / 1e9,
         "gflop_s": float(np.median(flops)) / 1e9,
-        "roofline_share": ratio(floor, balanced),
-        "mixed_over_equal": ratio(balanced, times["equal balanced"]),
+        "roofline_share": ratio(floor, times["mixed balanced"]),
+        "mixed_over_equal": duel(launches, "mixed balanced", "equal balanced", pool.device, rounds),
     }
-    if "shared balanced" in times:
-        result["shared_prefix_speedup"] = ratio(times["shared unshared"], times["shared balanced"])
+    if "shared balanced" in launches:
+        result["shared_prefix_speedup"] = duel(
+            launches, "shared unshared", "shared balanced", pool.device, rounds
+        )
     for kind in ("mixed", "equal"):
         result[f"{kind}_ms"] = {
             name.removeprefix(f"{kind} "): float(np.median(seconds)) * 1e3
@@ -142,7 +149,7 @@ def benchmark(device, dtype, quick):
     pool_bytes = (256 if quick else 512) << 20
     if on_gpu:
         pool_bytes = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 8)
-    sizes, rounds = ((4, 64), 7) if quick else ((4, 8, 16, 32, 64), 15)
+    sizes, rounds = ((4, 64), 6) if quick else ((4, 8, 16, 32, 64), 11)
     batches, prefills, skipped = [], [], {}
     for model, heads in MODELS.items():
         pool = Pool(heads, pool_bytes, dtype, device)

@@ -23,7 +23,7 @@ def on_device(case):
 
 
 @pytest.mark.parametrize("variant", ["whole", "cohorts", "balanced"])
-@settings(max_examples=12, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12)
 @given(st.sampled_from(GEOMETRIES), st.sampled_from([torch.float16, torch.bfloat16]), st.data())
 def test_decode_matches_float64(variant, geometry, dtype, data):
     lengths = data.draw(decode_lengths(geometry.block_size, longest=1200, max_rows=4))

@@ -25,7 +25,7 @@ GEOMETRIES = [
     Geometry(5, 1, 48, 32),
 ]
 geometries, dtypes = st.sampled_from(GEOMETRIES), st.sampled_from(list(TOLERANCE))
-examples = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+examples = settings(max_examples=40)
 
 
 def planned(case, **options):
@@ -44,10 +44,9 @@ def tokens_read(launch):
 
 
 @pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+def threads(monkeypatch):
+    """vLLM's CPU worker disables `torch.set_num_threads` in a process where it has run."""
+    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 
 @pytest.mark.parametrize("variant", ["whole", "cohorts", "balanced"])

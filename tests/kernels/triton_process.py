@@ -9,10 +9,10 @@ import torch
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def run_checks(path, interpret=True):
+def run_checks(path):
     """Run a file of tests: on the GPU if there is one, otherwise in the interpreter."""
     interpreter = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    environment = os.environ | (interpreter if interpret and DEVICE.type == "cpu" else {})
+    environment = os.environ | (interpreter if DEVICE.type == "cpu" else {})
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(path)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

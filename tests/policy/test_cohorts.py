@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from coda.costs.attention import NUM_CUT_FEATURES, Domain, DurationModel, GainModel
@@ -95,7 +95,6 @@ def test_without_pairs_the_cohorts_too_must_lie_in_the_domain():
     assert CompatibilityAware(domain, padded()).choose(FIGURE_8) is None
 
 
-@settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(st.integers(0, 500_000), max_size=64), st.floats(0, 0.5))
 def test_a_chosen_cut_is_the_best_allowed_and_doubt_only_ever_prevents_it(lengths, bound):
     lengths, size = np.sort(lengths), len(lengths)

@@ -1,4 +1,4 @@
-"""Run by test_backends.py, in a process of its own: vLLM's real layers, builders and operators."""
+"""Run by test_gpu.py, in a process of its own: vLLM's real layers, builders and operators."""
 
 import copy
 from collections import Counter

@@ -11,6 +11,8 @@ from coda.costs.attention import (
     GainModel,
     Validation,
 )
+from coda.costs.decode import DecodeCosts
+from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.settings import Attention, Policy, WorkerSettings
 
@@ -35,7 +37,11 @@ def configure(config, plan, folder, attention=None):
         path = folder / "profile.json"
         prefill = PrefillCosts.fit([(16, 0, 1.0), (256, 0, 9.0), (256, 256, 11.0)])
         profile = profiles.Profile(
-            configuration=configuration(config), prefill=prefill, attention=attention
+            configuration=configuration(config),
+            prefill=prefill,
+            attention=attention,
+            decode=DecodeCosts(prefill.tokens, 0.0, 0.0),
+            capacity=Capacity(*[128] * 8),
         )
         profiles.write(profile, path)
     settings = WorkerSettings(Policy(attention=Attention(plan)), path and str(path))

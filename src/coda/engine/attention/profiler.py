@@ -20,6 +20,8 @@ from coda.settings import Attention as Plan
 
 _BUDGET_S, _QUICK_BUDGET_S = 50.0, 7.0
 _MAX_BATCH_SIZE = 128
+_SHARING = 2
+"""Requests share prefixes, so a step attends to more KV than the cache holds: up to twice."""
 
 
 def profile_attention(worker: Any, quick: bool) -> AttentionProfile | None:
@@ -70,13 +72,14 @@ class Rig:
         # as little KV in the processor's caches as a real step does.
         self.caches = itertools.cycle([layer.kv_cache for layer in layers])
         self.layers_per_run = 8 if self.device.type == "cuda" else 1
+        num_blocks = self._num_blocks(config, group, spec)
         self.limits = Limits(
             batch_size=min(_MAX_BATCH_SIZE, config.scheduler_config.max_num_seqs),
             context_tokens=config.model_config.max_model_len,
-            num_blocks=self._num_blocks(config, group, spec),
+            num_blocks=_SHARING * num_blocks,
             block_size=spec.block_size,
         )
-        self.blocks = np.random.default_rng(0).permutation(self.limits.num_blocks)
+        self.blocks = np.tile(np.random.default_rng(0).permutation(num_blocks), _SHARING)
 
     def _num_blocks(self, config: Any, group: Any, spec: Any) -> int:
         """An extensible cache's tensor is larger than the memory behind it."""

@@ -26,7 +26,7 @@ Clock = Callable[[], float]
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """What the engine can hold in one step."""
+    """The most that one step can attend to."""
 
     batch_size: int
     context_tokens: int

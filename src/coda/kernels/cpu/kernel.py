@@ -42,7 +42,7 @@ from coda.kernels.cpu.simd import (
 )
 
 _INTEGERS = (
-    *("next_item", "next_thread"),  # counters, at byte 0 and byte 8
+    *("next_job", "next_thread"),  # counters, at byte 0 and byte 8
     *("pieces", "num_pieces", "queries", "table", "table_stride"),
     *("parts", "arrivals", "scratch", "max_rows", "group", "num_kv_heads", "head_size"),
     *("cache", "block_bytes", "head_bytes", "block_size"),
@@ -154,25 +154,45 @@ def _product(kind: Any, add: Any, matrices: Any, sizes: Any, streams: Any, ahead
 
 
 @inlined
-def _tile(launch: Any, blocks: Any, layout: Any, start: int) -> int:
-    base, token_bytes, last = layout
-    block, offset = divmod(min(start, last), launch.block_size)
-    return base + blocks[block] * launch.block_bytes + offset * token_bytes
+def _route(launch: Any, piece: Any, head: int, begin: int, item_bytes: int) -> Any:
+    """How to walk a piece's KV from token `begin`: in `STREAMS` equal stretches side by side.
+
+    Memory is fastest when read in several streams, and the softmax takes tiles in any order.
+    """
+    stretch = (piece[END] - begin + STREAMS * TILE - 1) // (STREAMS * TILE) * TILE
+    blocks = launch.table + 4 * piece[REQUEST] * launch.table_stride
+    base, token_bytes = launch.cache + head * launch.head_bytes, 2 * launch.head_size * item_bytes
+    return stretch, blocks, base, token_bytes, (piece[END] - 1) // TILE * TILE
 
 
 @inlined
-def _round(launch: Any, blocks: Any, layout: Any, first: int, stretch: int) -> Any:
-    """The address of one tile in each of the `STREAMS` stretches."""
+def _tile(launch: Any, route: Any, first: int, stream: int) -> int:
+    stretch, blocks, base, token_bytes, last = route
+    block, offset = divmod(min(first + stream * stretch, last), launch.block_size)
+    return base + ints(blocks)[block] * launch.block_bytes + offset * token_bytes
+
+
+@inlined
+def _round(launch: Any, route: Any, first: int) -> Any:
+    """The address of one tile in each stretch."""
     return (
-        _tile(launch, blocks, layout, first),
-        _tile(launch, blocks, layout, first + stretch),
-        _tile(launch, blocks, layout, first + 2 * stretch),
-        _tile(launch, blocks, layout, first + 3 * stretch),
+        _tile(launch, route, first, 0),
+        _tile(launch, route, first, 1),
+        _tile(launch, route, first, 2),
+        _tile(launch, route, first, 3),
     )
 
 
+@inlined
+def _job(launch: Any, job: int) -> Any:
+    """A job is one KV head of one piece."""
+    index, head = divmod(job, launch.num_kv_heads)
+    return ints(launch.pieces + 4 * (PART + 1) * index), head
+
+
 @expanded
-def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None:
+def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any, queue: int) -> int:
+    """Each round fetches the next. The last takes the next job, fetches for it and returns it."""
     query, out, scores, _, _ = scratch
     head_size = launch.head_size
     rows = piece[COUNT] * launch.group
@@ -184,20 +204,21 @@ def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None
     if launch.window:
         begin = max(begin, (earliest + 1 - launch.window) // TILE * TILE)
     if begin >= end:
-        return
+        return fetch_add(queue)
 
-    # Memory is fastest when read in several streams at once, and the softmax takes tiles in any
-    # order. So a round takes one tile from each of `STREAMS` stretches, and fetches the next round.
     item = 4 if kind == FLOAT32 else 2
-    num_rounds = (end - begin + STREAMS * TILE - 1) // (STREAMS * TILE)
-    stretch, last = num_rounds * TILE, (end - 1) // TILE * TILE
-    blocks = ints(launch.table + 4 * piece[REQUEST] * launch.table_stride)
-    layout = (launch.cache + head * launch.head_bytes, 2 * launch.head_size * item, last)
-    following = _round(launch, blocks, layout, begin, stretch)
+    route = _route(launch, piece, head, begin, item)
+    stretch, following, job = route[0], _round(launch, route, begin), 0
     for first in range(begin, begin + stretch, TILE):
         tiles = following
         if first + TILE < begin + stretch:
-            following = _round(launch, blocks, layout, first + TILE, stretch)
+            following = _round(launch, route, first + TILE)
+        else:
+            job = fetch_add(queue)
+            coming, its_head = _job(launch, job)
+            if job < launch.num_pieces * launch.num_kv_heads and coming[BEGIN] < coming[END]:
+                its_route = _route(launch, coming, its_head, coming[BEGIN], item)
+                following = _round(launch, its_route, coming[BEGIN])
         for stream in range(STREAMS):
             start = first + stream * stretch
             if start >= end:
@@ -215,6 +236,7 @@ def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any) -> None
             _product(
                 kind, True, (out, scores, keys + half), sizes, following, ahead + half // STREAMS
             )
+    return job
 
 
 @inlined
@@ -276,13 +298,11 @@ def kernel(kind: int) -> Any:
     def work(address: int) -> None:
         launch = _launch_at(address)
         scratch = _scratch(launch, fetch_add(address + 8))
-        while True:
-            index, head = divmod(fetch_add(address), launch.num_kv_heads)
-            if index >= launch.num_pieces:
-                return
-            piece = ints(launch.pieces + 4 * (PART + 1) * index)
+        job = fetch_add(address)
+        while job < launch.num_pieces * launch.num_kv_heads:
+            piece, head = _job(launch, job)
             _begin(launch, piece, head, scratch)
-            _attend(kind, launch, piece, head, scratch)
+            job = _attend(kind, launch, piece, head, scratch, address)
             _finish(launch, piece, head, scratch)
 
     return compiled(work, numba.void(numba.int64), variant=kind)
