@@ -54,3 +54,16 @@ def results(sessions, cases, run=simulate):
             path.with_suffix(".partial").write_bytes(pickle.dumps(answer))
             path.with_suffix(".partial").replace(path)
     return [pickle.loads(path.read_bytes()) for path in paths]
+
+
+def table(header, rows):
+    """Prints Markdown."""
+
+    def cell(value):
+        if not isinstance(value, float):
+            return str(value)
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(cell, cells))} |")
+    print(flush=True)

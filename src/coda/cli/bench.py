@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coda.cli import load as flags
+from coda.cli.simulate import ReportPath
 from coda.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def bench(
     slo_ttft_ms_per_1k: flags.SloTtftPer1k = 62.5,
     slo_tbt_ms: flags.SloTbt = 100.0,
     as_json: flags.Json = False,
+    report: ReportPath = None,
 ) -> None:
     """Replay coding agents against any OpenAI-compatible server."""
     import asyncio
@@ -46,6 +48,8 @@ def bench(
 
     from coda.bench.live import run_bench
     from coda.bench.metrics import Result, Slo
+    from coda.bench.report import write_report
+    from coda.bench.report_page import check_destination
     from coda.bench.workload import Load
     from coda.cli.results import print_json, print_result
 
@@ -61,6 +65,7 @@ def bench(
         duration_s=duration,
     )
     slo = Slo(slo_ttft, slo_ttft_ms_per_1k, slo_tbt_ms)
+    check_destination(report)
     sessions = flags.read_sessions(trace)
     interrupted = asyncio.Event()
 
@@ -83,6 +88,8 @@ def bench(
         print_json(result)
     else:
         print_result(result)
+    if report:
+        write_report({"Measured": result}, report)
     if interrupted.is_set():
         raise typer.Exit(INTERRUPTED_EXIT_CODE)
     if result.failed and not result.requests:

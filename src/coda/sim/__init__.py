@@ -1,1 +1,3 @@
 """Agents, the gateway's routing and real schedulers, on a virtual clock."""
+
+DEFAULT_SETUP = "a100-qwen3-30b"

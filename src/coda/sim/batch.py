@@ -8,8 +8,9 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from coda.bench.metrics import Result, Slo
@@ -17,10 +18,12 @@ from coda.bench.workload import Load
 from coda.costs.setup import Setup
 from coda.errors import UserError
 from coda.settings import Policy
-from coda.sim.setups import DEFAULT_SETUP, named
+from coda.sim import DEFAULT_SETUP, setups
 from coda.traces.model import Session
 
+C = TypeVar("C")
 T = TypeVar("T")
+_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,34 +40,43 @@ class Case:
 def simulate(sessions: Sequence[Session], case: Case) -> Result:
     from coda.sim.run import Simulation
 
-    return Simulation(sessions, case.load, case.setup, case.policy, case.num_workers).run(case.slo)
+    result = Simulation(sessions, case.load, case.setup, case.policy, case.num_workers).run(
+        case.slo
+    )
+    return replace(
+        result,
+        model=setups.describe(case.setup, case.num_workers),
+        notes=setups.caveats(case.setup, case.policy),
+    )
 
 
 @cache
 def import_engine() -> None:
     """It takes seconds, so it is done once, before any fork. vLLM would log to stdout."""
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    if find_spec("vllm") is None:
+        raise UserError("The simulator needs vLLM. In Coda's folder, run: pip install '.[vllm]'")
     logging.getLogger("torch.utils.cpp_extension").disabled = True  # It misses CUDA, aloud.
-    import coda.sim.run  # noqa: F401
-    from coda.engine.virtual.config import engine_config
+    quiet = {name: value for name, value in _QUIET.items() if name not in os.environ}
+    os.environ.update(quiet)
+    try:
+        import coda.sim.run  # noqa: F401
+        from coda.engine.virtual.config import engine_config
 
-    engine_config(named(DEFAULT_SETUP).capacity, Policy())  # vLLM imports more on first use.
+        engine_config(setups.named(DEFAULT_SETUP).capacity, Policy())  # vLLM imports more here.
+    finally:
+        for name in quiet:
+            del os.environ[name]
     gc.freeze()  # Or each collection walks torch's objects, and a child copies their pages.
-
-
-def num_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def run_all(
     sessions: Sequence[Session],
-    cases: Sequence[Case],
-    run: Callable[[Sequence[Session], Case], T],
+    cases: Sequence[C],
+    run: Callable[[Sequence[Session], C], T],
 ) -> Iterator[T]:
     """`run` of each case, in order. Only what it returns has to be pickled."""
     import_engine()
-    if (num_processes := min(len(cases), num_cores())) <= 1:
+    if (num_processes := min(len(cases), len(os.sched_getaffinity(0)))) <= 1:
         yield from (run(sessions, case) for case in cases)
         return
     context, inherited = multiprocessing.get_context("fork"), lambda i: run(sessions, cases[i])

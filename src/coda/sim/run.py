@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
@@ -17,12 +17,13 @@ from coda.gateway.config import Timing
 from coda.gateway.placement import Placement, Ticket, WorkerState
 from coda.policy.routing import Decision, Router
 from coda.settings import Policy
+from coda.sim import setups
 from coda.sim.conversation import Conversation
 from coda.traces.model import Session
 from coda.wire import Snapshot
 
 NETWORK_MS = 1.0
-"""From a client to its worker's scheduler, and from a response's end to the worker's hearing of it."""
+"""From a client to its worker's scheduler, and for the report that a round has ended."""
 
 
 class Worker(WorkerState):
@@ -57,8 +58,7 @@ class Simulation:
         skip: bool = True,
     ) -> None:
         capacity = setup.capacity
-        longest = min(load.max_context or capacity.max_model_len, capacity.max_model_len)
-        self.workload = Workload(sessions, replace(load, max_context=longest))
+        self.workload = Workload(sessions, setups.fitted(load, setup))
         self.clock, self.rounds = Clock(), list[Round]()
         host = Host(self.clock, VirtualDisk(capacity.disk_bytes * num_workers))
         self.workers = [

@@ -1,207 +1,21 @@
-"""Setups for hardware that is not at hand. All are estimates: none was measured on a GPU.
+"""Choosing a setup: one of our estimates, or a measured profile."""
 
-"The paper" is Jiang et al., arXiv 2610.03088. A model's shape is that of its `config.json`, and a
-GPU's rates are those of NVIDIA's datasheet for the SXM part, without sparsity.
-"""
-
-import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
+from coda.bench.workload import Load
 from coda.costs import profile as profiles
-from coda.costs.attention import AttentionProfile
-from coda.costs.curve import Curve
-from coda.costs.decode import DecodeCosts
-from coda.costs.setup import Capacity, Setup
-from coda.costs.state import PrefillCosts, StateCosts
-from coda.engine.attention.planner import Division
-from coda.engine.attention.protocol import Clock, Limits, Protocol
+from coda.costs.setup import Setup
+from coda.costs.state import StateCosts
 from coda.errors import UserError
+from coda.settings import Attention, Policy, format_size
+from coda.sim import DEFAULT_SETUP
+from coda.sim.estimates import DEPLOYMENTS
 
-GIB = 1 << 30
-
-# The paper's section 3: four A100-80GB with Qwen3-30B, 384 GiB of DRAM and a 2 TiB SSD.
-KV_BYTES_BESIDE_30B = int(33.91 * GIB)
-DRAM_BYTES_PER_GPU = 96 * GIB
-DISK_BYTES_PER_GPU = 512 * GIB
-DISK_BYTES_PER_S = 6.9e9
-
-# The paper's findings 5 and 7: at the median, lengths vary by 0.58 of their mean, and a step takes
-# 25.95% longer than on equal lengths. Its GPUs then held five contexts of 67,000 tokens each.
-MEDIAN_VARIATION, MEDIAN_SLOWDOWN = 0.58, 0.2595
-MEDIAN_BATCH = [67_000] * 5
-
-BANDWIDTH_SHARE = 0.45
-"""Of the datasheet's memory bandwidth, what a step achieves. The one fitted constant: to the
-paper's baselines' time between tokens, by `benchmarks/paper.py calibration`. It is frozen."""
-FLOPS_SHARE = 0.5
-"""Assumed. The paper's median recompute, 8.8 s, is then a context of about 46,000 tokens."""
-LAYER_MS = 0.1
-"""Assumed: a layer's kernel launches, with its share of sampling and scheduling."""
-ALL_REDUCE_MS = 0.02
-"""Assumed: the latency of one all-reduce. A layer has two."""
-BLOCK_SIZE = 256
-"""The chunk that offloading moves. It also keeps a simulation fast."""
-
-
-@dataclass(frozen=True, slots=True)
-class Model:
-    """A mixture of experts, with weights of one byte and KV of two."""
-
-    num_layers: int
-    hidden_size: int
-    num_query_heads: int
-    expert_size: int
-    max_model_len: int
-    num_kv_heads: int = 4
-    head_size: int = 128
-    num_experts: int = 128
-    num_active_experts: int = 8
-    vocab_size: int = 151_936
-
-    def parameters(self, num_experts: float) -> float:
-        """With this many experts of each layer; and the output head, but not the embeddings."""
-        attention = 2 * (self.num_query_heads + self.num_kv_heads) * self.head_size
-        layer = attention + 3 * self.expert_size * num_experts
-        return self.hidden_size * (self.num_layers * layer + self.vocab_size)
-
-    def bytes_read(self, num_tokens: float) -> float:
-        """By one pass, if each token picks its experts at random."""
-        unpicked = (1 - self.num_active_experts / self.num_experts) ** num_tokens
-        return self.parameters(self.num_experts * (1 - unpicked))
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    memory_bytes_per_s: float
-    flops: float
-    """In bfloat16."""
-    pcie_bytes_per_s: float
-    nvlink_bytes_per_s: float
-    max_num_batched_tokens: int
-    """vLLM's default for this GPU, as is `max_num_seqs`."""
-    max_num_seqs: int
-    slows_on_mixed_lengths: bool
-
-
-QWEN3_30B = Model(48, 2048, 32, expert_size=768, max_model_len=262_144)
-QWEN3_235B = Model(94, 4096, 64, expert_size=1536, max_model_len=131_072)
-A100 = Gpu(2039e9, 312e12, 31.5e9, 300e9, 2048, 256, slows_on_mixed_lengths=True)
-# FlashAttention 3 divides work by length already, so no attention plan is credited with a gain.
-H100 = Gpu(3350e9, 989e12, 63e9, 450e9, 8192, 1024, slows_on_mixed_lengths=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Deployment:
-    """One worker: a model over `num_gpus` of 80 GB, tensor-parallel."""
-
-    model: Model
-    gpu: Gpu
-    num_gpus: int = 1
-    bandwidth_share: float = BANDWIDTH_SHARE
-
-    def setup(self, name: str) -> Setup:
-        capacity, decode = self._capacity(), self._decode()
-        state = StateCosts(
-            self._prefill(),
-            restore=Curve((self.gpu.pcie_bytes_per_s * self.num_gpus,), (1e3,)),
-            load=Curve((DISK_BYTES_PER_S,), (1e3,)),
-        )
-        return Setup(
-            name=name,
-            is_estimate=True,
-            capacity=capacity,
-            state=state,
-            decode=decode,
-            attention=attention_profile(decode, capacity),
-        )
-
-    def _capacity(self) -> Capacity:
-        usable_bytes = KV_BYTES_BESIDE_30B + QWEN3_30B.bytes_read(math.inf)
-        return Capacity(
-            block_size=BLOCK_SIZE,
-            kv_bytes_per_token=self._kv_bytes_per_token(),
-            gpu_bytes=round(self.num_gpus * usable_bytes - self.model.bytes_read(math.inf)),
-            dram_bytes=self.num_gpus * DRAM_BYTES_PER_GPU,
-            disk_bytes=self.num_gpus * DISK_BYTES_PER_GPU,
-            max_model_len=self.model.max_model_len,
-            max_num_batched_tokens=self.gpu.max_num_batched_tokens,
-            max_num_seqs=self.gpu.max_num_seqs,
-        )
-
-    def _kv_bytes_per_token(self) -> int:
-        model = self.model
-        num_heads = max(model.num_kv_heads, self.num_gpus)  # Each GPU holds at least one.
-        return 4 * model.num_layers * num_heads * model.head_size
-
-    def _decode(self) -> DecodeCosts:
-        sizes = tuple(2.0**power for power in range(11))
-        rows = Curve(sizes, tuple(map(self._pass_ms, sizes)))
-        even = DecodeCosts(rows, self._read_ms(self._kv_bytes_per_token()), mixed_penalty=0.0)
-        if not self.gpu.slows_on_mixed_lengths:
-            return even
-        observed = replace(self, model=QWEN3_30B, num_gpus=1)
-        attention_ms = observed._read_ms(sum(MEDIAN_BATCH) * observed._kv_bytes_per_token())
-        extra_ms = MEDIAN_SLOWDOWN * (observed._pass_ms(len(MEDIAN_BATCH)) + attention_ms)
-        return replace(even, mixed_penalty=extra_ms / attention_ms / MEDIAN_VARIATION)
-
-    def _prefill(self) -> PrefillCosts:
-        model, chunk = self.model, self.gpu.max_num_batched_tokens
-        pair_ms = self._compute_ms(4 * model.num_layers * model.num_query_heads * model.head_size)
-        sizes = tuple(2.0**power for power in range(18))
-        times = (
-            self._pass_ms(min(n, chunk)) * max(1, n / chunk) + n * n * pair_ms / 2 for n in sizes
-        )
-        return PrefillCosts(
-            Curve(sizes, tuple(times)), pair_ms, self._read_ms(self._kv_bytes_per_token())
-        )
-
-    def _pass_ms(self, num_tokens: float) -> float:
-        """All of a step but attention."""
-        model, layer_ms = self.model, LAYER_MS
-        if self.num_gpus > 1:
-            ring_bytes = 4 * num_tokens * model.hidden_size * (1 - 1 / self.num_gpus)
-            layer_ms += 2 * (ALL_REDUCE_MS + 1e3 * ring_bytes / self.gpu.nvlink_bytes_per_s)
-        compute_ms = self._compute_ms(2 * num_tokens * model.parameters(model.num_active_experts))
-        return (
-            model.num_layers * layer_ms + self._read_ms(model.bytes_read(num_tokens)) + compute_ms
-        )
-
-    def _read_ms(self, num_bytes: float) -> float:
-        return (
-            1e3 * num_bytes / (self.num_gpus * self.gpu.memory_bytes_per_s * self.bandwidth_share)
-        )
-
-    def _compute_ms(self, num_operations: float) -> float:
-        return 1e3 * num_operations / (self.num_gpus * self.gpu.flops * FLOPS_SHARE)
-
-
-DEFAULT_SETUP = "a100-qwen3-30b"
-DEPLOYMENTS = {
-    DEFAULT_SETUP: Deployment(QWEN3_30B, A100),
-    "8xa100-qwen3-235b": Deployment(QWEN3_235B, A100, num_gpus=8),
-    "h100-qwen3-30b": Deployment(QWEN3_30B, H100),
-}
-
-
-def attention_profile(decode: DecodeCosts, capacity: Capacity) -> AttentionProfile:
-    """What `coda profile` would fit on a GPU that behaved as `decode` says.
-
-    The balanced kernel has never been timed on one, so it is left out, and `auto` never picks it.
-    """
-
-    def prepare(lengths: np.ndarray, division: Division) -> Clock:
-        cohorts = lengths[: division.cut].tolist(), lengths[division.cut :].tolist()
-        time_ms = sum(decode.launch_ms(cohort) for cohort in cohorts if cohort)
-        return lambda: time_ms
-
-    num_blocks = capacity.gpu_bytes // capacity.block_bytes
-    limits = Limits(capacity.max_num_seqs, capacity.max_model_len, num_blocks, capacity.block_size)
-    return Protocol(prepare, limits, can_balance=False).run(budget_s=math.inf)
+MAX_BLOCKS = 1 << 22
+"""In one worker's GPU or DRAM. Each is an object in vLLM's managers."""
 
 
 @cache
@@ -234,3 +48,72 @@ def from_profile(profile: profiles.Profile, name: str) -> Setup:
         decode=profile.decode,
         attention=profile.attention,
     )
+
+
+def serve_arguments(setup: Setup) -> list[str]:
+    """The model and the flags for vLLM that give this setup, as far as they are known."""
+    if setup.is_estimate:
+        return DEPLOYMENTS[setup.name].serve_arguments()
+    return [profiles.read(Path(setup.name)).configuration.get("model", "MODEL")]
+
+
+def with_tiers(
+    setup: Setup, num_workers: int, dram_bytes: int | None, disk_bytes: int | None
+) -> Setup:
+    """Divides the host's DRAM and disk among the workers. None keeps the setup's own."""
+    capacity = setup.capacity
+    dram = capacity.dram_bytes if dram_bytes is None else dram_bytes // num_workers
+    disk = capacity.disk_bytes if disk_bytes is None else disk_bytes // num_workers
+    if 0 < dram < capacity.block_bytes:
+        raise UserError(
+            f"A worker's DRAM must hold a block of {format_size(capacity.block_bytes)}. "
+            "Raise --dram, or give 0 for none."
+        )
+    if disk_bytes and not dram:
+        raise UserError("The disk tier loads through DRAM, and there is none. Raise --dram.")
+    if max(dram, capacity.gpu_bytes) > (most := MAX_BLOCKS * capacity.block_bytes):
+        raise UserError(
+            f"At most {format_size(most)} of memory for each worker can be simulated with this "
+            "setup. Lower --dram."
+        )
+    return replace(setup, capacity=replace(capacity, dram_bytes=dram, disk_bytes=dram and disk))
+
+
+def fitted(load: Load, setup: Setup) -> Load:
+    """Without the rounds that are too long for the model."""
+    longest = setup.capacity.max_model_len
+    return replace(load, max_context=min(load.max_context or longest, longest))
+
+
+def describe(setup: Setup, num_workers: int) -> str:
+    capacity = setup.capacity
+    dram, disk = (
+        format_size(size * num_workers) if size else "no"
+        for size in (capacity.dram_bytes, capacity.disk_bytes)
+    )
+    workers = "1 worker" if num_workers == 1 else f"{num_workers} workers"
+    return f"{setup.name}, {workers}, {dram} DRAM, {disk} disk"
+
+
+def caveats(setup: Setup, policy: Policy) -> list[str]:
+    """What a result owes to something that was not measured."""
+    if not setup.is_estimate:
+        assumed, capacity = named(DEFAULT_SETUP).state, setup.capacity
+        tiers = (
+            ("DRAM", capacity.dram_bytes, setup.state.restore, assumed.restore),
+            ("disk", capacity.disk_bytes, setup.state.load, assumed.load),
+        )
+        return [
+            f"The profile timed no {tier} tier: {curve.sizes[0] / 1e9:g} GB/s is assumed."
+            for tier, size, curve, default in tiers
+            if size and curve == default
+        ]
+    notes = [f"{setup.name} is an estimate from datasheets and the paper, not a measurement."]
+    if setup.decode.mixed_penalty and policy.attention is Attention.BALANCED:
+        notes.append("The balanced kernel is taken to be ideal. It was never timed on this GPU.")
+    elif setup.decode.mixed_penalty and policy.attention is not Attention.WHOLE:
+        notes.append(
+            "The cohorts' gain rests on the paper's 26% cost of mixed lengths. "
+            "--attention whole leaves it out."
+        )
+    return notes

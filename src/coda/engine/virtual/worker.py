@@ -57,7 +57,7 @@ class VirtualWorker:
         self, setup: Setup, policy: Policy, host: Host, *, skip: bool = True, is_async: bool = False
     ) -> None:
         self._setup, self._clock, self._skip = setup, host.clock, skip
-        self._timer = StepTimer(setup, policy.attention)
+        self.timer = StepTimer(setup, policy.attention)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
         self.scheduler = _scheduler(setup, policy, host, self._wake, is_async)
         self._telemetry = Telemetry(self.scheduler)
@@ -120,7 +120,7 @@ class VirtualWorker:
                 decoding.append(request.num_computed_tokens)
             else:
                 prefills.append((num_new, request.num_computed_tokens - num_new))
-        duration_ms = self._timer.step_ms(decoding, prefills) if sampled else EMPTY_STEP_MS
+        duration_ms = self.timer.step_ms(decoding, prefills) if sampled else EMPTY_STEP_MS
         self._start_transfers(step, duration_ms)
         if prefills or step.scheduled_new_reqs or step.preempted_req_ids:
             self._num_unsettled = SETTLING_STEPS
@@ -160,7 +160,7 @@ class VirtualWorker:
         is_settled = not self._num_unsettled and self._clock.now_ms < self.scheduler.wake_at_ms
         if is_settled and self._num_skippable:
             self._lengths = [length + 1 for length in self._lengths]
-            self._clock.after(self._timer.step_ms(self._lengths), self._end_skipped_step)
+            self._clock.after(self.timer.step_ms(self._lengths), self._end_skipped_step)
             return
         self._catch_up()
         self._num_skippable = 0

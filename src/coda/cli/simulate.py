@@ -1,0 +1,140 @@
+"""`coda simulate`, and the flags that it shares with `coda plan`."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from coda.cli import load as flags
+from coda.cli.engine_flags import SloFlags, Switches
+from coda.cli.groups import with_groups
+from coda.settings import DEFAULT_PRESET, PRESETS, Routing, parse_size
+from coda.sim import DEFAULT_SETUP
+
+if TYPE_CHECKING:
+    from coda.bench.report_page import Table
+    from coda.sim.batch import Case
+
+ReportPath = Annotated[
+    Path | None, Option("--report", metavar="FILE", help="Also write an HTML page of plots.")
+]
+
+
+@dataclass(frozen=True)
+class CaseFlags:
+    setup: Annotated[
+        str,
+        Option(
+            metavar="NAME|PROFILE",
+            help="a100-qwen3-30b, 8xa100-qwen3-235b, h100-qwen3-30b, or a profile's path.",
+        ),
+    ] = DEFAULT_SETUP
+    workers: Annotated[int, Option(min=1, max=256, help="All on one host.")] = 1
+    policy: Annotated[
+        list[str] | None,
+        Option(help=f"{', '.join(PRESETS)}. Give several to compare. Default: {DEFAULT_PRESET}."),
+    ] = None
+    dram: Annotated[
+        str | None, Option(metavar="SIZE", help="The host's DRAM for KV. Default: the setup's.")
+    ] = None
+    disk_size: Annotated[
+        str | None, Option(metavar="SIZE", help="The host's disk for KV. Default: the setup's.")
+    ] = None
+    seed: flags.Seed = 0
+    scale: flags.Scale = 1.0
+    output_scale: flags.OutputScale = 1.0
+    max_gap: flags.MaxGap = None
+    max_context: flags.MaxContext = None
+    warmup: flags.Warmup = 600.0
+    duration: flags.Duration = 1800.0
+    routing: Annotated[Routing | None, Option(help="Which worker gets a request.")] = None
+
+    def cases(
+        self, switches: Switches, aim: SloFlags, agents: int | None, rate: float | None = None
+    ) -> "dict[str, Case]":
+        """By preset. A policy that aims at an SLO is told the one that it is judged by."""
+        from coda.bench.metrics import Slo
+        from coda.bench.workload import Load
+        from coda.sim import setups
+        from coda.sim.batch import Case
+
+        names = (
+            name.strip() for given in self.policy or [DEFAULT_PRESET] for name in given.split(",")
+        )
+        policies = {name: aim.apply(switches.apply(name)) for name in names}
+        if self.routing:
+            policies = {name: replace(p, routing=self.routing) for name, p in policies.items()}
+        load = Load(
+            agents=agents,
+            rate=rate,
+            seed=self.seed,
+            scale=self.scale,
+            output_scale=self.output_scale,
+            max_gap_s=self.max_gap,
+            max_context=self.max_context,
+            warmup_s=self.warmup,
+            duration_s=self.duration,
+        )
+        slo = Slo(aim.slo_ttft, aim.slo_ttft_ms_per_1k, aim.slo_tbt_ms)
+        sizes = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
+        setup = setups.with_tiers(setups.find(self.setup), self.workers, *sizes)
+        return {name: Case(load, setup, p, self.workers, slo) for name, p in policies.items()}
+
+
+@with_groups
+def simulate(
+    *,
+    trace: flags.TracePaths = None,
+    agents: flags.Agents = None,
+    rate: flags.Rate = None,
+    given: CaseFlags,
+    aim: SloFlags,
+    switches: Switches,
+    as_json: flags.Json = False,
+    report: ReportPath = None,
+) -> None:
+    """Replay coding agents against the real scheduler, on a virtual clock. It needs no GPU."""
+    from coda.bench import report as reports
+    from coda.bench.metrics import RESULT_VERSION
+    from coda.bench.report_page import check_destination
+    from coda.cli.results import plain_console, print_json, print_result
+    from coda.sim import batch
+
+    if agents is None and rate is None:
+        agents = flags.DEFAULT_AGENTS
+    cases = given.cases(switches, aim, agents, rate)
+    check_destination(report)
+    sessions = flags.read_sessions(trace)
+    say(f"Simulating {given.warmup + given.duration:,.0f} s under {', '.join(cases)}")
+    answers = batch.run_all(sessions, [*cases.values()], batch.simulate)
+    results = dict(zip(cases, answers, strict=True))
+
+    first = next(iter(results.values()))
+    if len(results) == 1:
+        (print_json if as_json else print_result)(first)
+    elif as_json:
+        print_json({"version": RESULT_VERSION, "simulated": True, "results": results})
+    else:
+        print_table(reports.headline(first), reports.comparison(results))
+        plain_console().print(*reports.remarks(results), sep="\n", soft_wrap=True)
+    if report:
+        reports.write_report(results, report)
+
+
+def say(progress: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{progress}...", file=sys.stderr, flush=True)
+
+
+def print_table(caption: str, rows: "Table") -> None:
+    from coda.cli.results import number_table, plain_console
+
+    console, table = plain_console(), number_table(*rows[0])
+    for row in rows[1:]:
+        table.add_row(*row)
+    console.width = max(console.width, 32 + 12 * len(rows[0]))  # Or figures would be cut short.
+    console.print(caption, style="bold", soft_wrap=True)
+    console.print(table)
+    console.print()

@@ -1,0 +1,66 @@
+"""The most agents that a setup serves within the SLO."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import ceil
+
+from coda.bench.metrics import Result
+from coda.bench.workload import MAX_AGENTS
+from coda.errors import UserError
+from coda.sim.batch import Case, simulate
+from coda.traces.model import Session
+
+TARGET = 0.9
+"""The share of requests that must meet the SLO."""
+RESOLUTION = 0.05
+"""A search ends within this share of the answer, or within one agent."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    agents: int
+    """0 if even one agent misses the SLO."""
+    runs: list[Result]
+    """Every load that was tried, by number of agents."""
+
+    @property
+    def result(self) -> Result:
+        return next(run for run in self.runs if run.load.agents == max(self.agents, 1))
+
+
+def largest(holds: Callable[[int], bool], guess: int, most: int) -> int:
+    """A count that holds, next to one that does not. Steps from the guess grow, then bisect."""
+    low, high, count, step = 0, most + 1, min(max(guess, 1), most), RESOLUTION
+    while True:
+        low, high = (count, high) if holds(count) else (low, count)
+        if high - low <= max(1, RESOLUTION * low):
+            return low
+        if high > most:
+            count = min(most, max(low + 1, int(low * (1 + step))))
+        elif not low:
+            count = min(high - 1, ceil(high / (1 + step)))
+        else:
+            count = (low + high) // 2
+        step = min(1.0, step * 4)
+
+
+def with_agents(case: Case, agents: int) -> Case:
+    return replace(case, load=replace(case.load, agents=agents))
+
+
+def meets_target(result: Result) -> bool:
+    if result.slo_attainment is None:
+        raise UserError("No request ended in the window. Raise --duration, or lower --max-gap.")
+    return result.slo_attainment >= TARGET
+
+
+def find_capacity(sessions: Sequence[Session], case: Case) -> Capacity:
+    """The case's number of agents is the first guess."""
+    runs: dict[int, Result] = {}
+
+    def holds(agents: int) -> bool:
+        runs[agents] = simulate(sessions, with_agents(case, agents))
+        return meets_target(runs[agents])
+
+    agents = largest(holds, case.load.agents or 1, MAX_AGENTS)
+    return Capacity(agents, [runs[count] for count in sorted(runs)])

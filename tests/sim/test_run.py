@@ -1,0 +1,131 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks import paper_runs
+from coda.bench.metrics import Slo
+from coda.engine.virtual.steps import StepTimer
+from coda.errors import UserError
+from coda.settings import PRESETS, Attention, Reclaim
+from coda.sim.batch import Case, run_all, simulate
+from coda.sim.run import NETWORK_MS, Simulation
+from coda.traces.model import Round
+from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, load
+
+
+def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=True):
+    given = given or load(8 * num_workers)
+    simulation = Simulation(SESSIONS, given, setup, PRESETS[preset], num_workers, skip=skip)
+    return replace(simulation.run(Slo()), wall_s=0), simulation
+
+
+def history(simulation):
+    workers = simulation.workers
+    return [(r.record, r.hit_tokens, workers.index(r.decision.worker)) for r in simulation.rounds]
+
+
+@pytest.mark.parametrize(
+    ("preset", "num_workers"), [*((name, 1) for name in PRESETS), ("vllm", 2), ("coda", 2)]
+)
+def test_skipping_steps_changes_no_result(preset, num_workers):
+    (skipped, fast), (stepped, slow) = (run(preset, num_workers, skip=s) for s in (True, False))
+    assert skipped == stepped
+    assert history(fast) == history(slow)
+    assert skipped.queue_length > 1 and skipped.reuse["dram"] > 0 and skipped.reuse["disk"] > 0
+    num_steps = [s.workers[0].engine.scheduler.current_step for s in (fast, slow)]
+    assert num_steps[0] < 0.95 * num_steps[1]
+
+
+def test_a_lone_agent_takes_the_times_of_the_setup():
+    session = [Round(200, 10, (), 3000), Round(250, 4)]
+    given = load(1, scale=1, warmup_s=0, duration_s=5)
+    simulation = Simulation([session], given, SETUP, PRESETS["vllm"])
+    simulation.run(Slo())
+    first, second = (round_.record for round_ in simulation.rounds[:2])
+
+    def ms(start_s, end_s):
+        return pytest.approx((end_s - start_s) * 1e3)
+
+    assert NETWORK_MS + STATE.prefill.tokens(200) == ms(first.sent_s, first.first_token_s)
+    assert sum(20 + 0.01 * n for n in range(201, 210)) == ms(first.first_token_s, first.ended_s)
+    assert ms(first.ended_s, second.sent_s) == 3000
+    assert second.cached_tokens == 192
+    prefill_ms = STATE.prefill.with_context(58, 192)
+    assert NETWORK_MS + prefill_ms == ms(second.sent_s, second.first_token_s)
+
+
+def test_a_seed_gives_one_result_in_every_process_and_another_seed_another():
+    script = "from tests.sim.test_run import run; print(run('coda', 2)[0])"
+    hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
+    other = subprocess.run(
+        [sys.executable, "-c", script],
+        env={**os.environ, "PYTHONHASHSEED": hash_seed, "HF_HUB_OFFLINE": "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    result = run("coda", 2)[0]
+    assert other.stdout.splitlines()[-1] == str(result)
+    assert run("coda", 2, given=load(16, seed=1))[0].output_tps != result.output_tps
+
+
+def test_what_no_tier_holds_is_recomputed():
+    bare = replace(SETUP, capacity=replace(CAPACITY, dram_bytes=0, disk_bytes=0))
+    without, tiered = run("vllm", setup=bare)[0], run("vllm")[0]
+    assert without.reuse["dram"] == without.reuse["disk"] == 0
+    assert without.reuse["recomputed"] > 1.5 * tiered.reuse["recomputed"]
+    assert without.output_tps < tiered.output_tps
+
+
+def test_following_sessions_hits_the_gpu_more_than_round_robin():
+    affine, blind = (run(name, 2, given=load(5))[0] for name in ("smetric", "vllm"))
+    assert affine.reuse["gpu"] > blind.reuse["gpu"] + 0.1
+
+
+def test_sessions_can_arrive_at_a_rate():
+    result = run(given=replace(load(), agents=None, rate=0.5, duration_s=200))[0]
+    assert result.request_rps == pytest.approx(0.5, rel=0.4)
+
+
+def test_cohorts_save_part_of_what_mixed_lengths_cost():
+    mixed, equal = [100, 110, 120, 800, 850, 900], [480] * 6
+    whole, cohorts, balanced = (
+        StepTimer(SETUP, plan) for plan in (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
+    )
+    assert balanced.step_ms(mixed) < cohorts.step_ms(mixed) < whole.step_ms(mixed)
+    assert cohorts.step_ms(equal) == pytest.approx(DECODE.rows(6) + 28.8)
+    assert cohorts.step_ms(mixed, [(64, 0)]) == whole.step_ms(mixed, [(64, 0)])
+
+
+def test_parallel_runs_equal_serial_ones_and_keep_their_order():
+    cases = [Case(load(agents, duration_s=10), SETUP, PRESETS["coda"]) for agents in (6, 1, 3)]
+    together = [replace(result, wall_s=0) for result in run_all(SESSIONS, cases, simulate)]
+    assert together == [replace(simulate(SESSIONS, case), wall_s=0) for case in cases]
+
+
+def test_a_mistake_found_in_a_parallel_run_reaches_the_user():
+    cases = [Case(load(max_context=5), SETUP, PRESETS["coda"])] * 2
+    with pytest.raises(UserError, match="No round fits"):
+        list(run_all(SESSIONS, cases, simulate))
+
+
+def test_the_papers_probes_change_no_result():
+    case = Case(load(), SETUP, PRESETS["paper"])
+    plain, probed = run("paper")[0], paper_runs.decisions(SESSIONS, case)
+    assert replace(probed.result, wall_s=0) == plain
+    assert 0 < probed.num_admissions_changed < plain.requests
+    assert all(paper_runs.character(SESSIONS, case).startup_s[p] for p in ("gpu", "dram", "disk"))
+
+
+def test_the_oracle_keeps_more_on_the_gpu_than_lru():
+    """Sessions that take turns are LRU's worst case."""
+    sessions = [[Round(1000, 1, (), 800 * i), *[Round(90_000, 2, (), 4000)] * 50] for i in range(5)]
+    given, policy = load(5, duration_s=60), PRESETS["cachewise"]
+    lru = simulate(sessions, Case(given, SETUP, replace(policy, reclaim=Reclaim.LRU)))
+    oracle = paper_runs.with_oracle(sessions, Case(given, SETUP, policy))
+    assert oracle.reuse["gpu"] > lru.reuse["gpu"] + 0.1
