@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Generic, NamedTuple, TypeVar
 
-from coda.policy.routing import Arrival, Decision, Decoders, Reason, Router, hit_tokens
+from coda.policy.routing import Arrival, Decision, Reason, Router, hit_tokens, log_lengths
 from coda.wire import Residency, Snapshot
 
 _MAX_OWN_LENGTHS = 64
@@ -34,13 +34,13 @@ class WorkerState:
         """When the snapshot was asked for. It reflects every round that ended earlier."""
         self.sessions: dict[str, Residency] = {}
         self._foreign_load = 0
-        self.decoders = Decoders()
+        self.decoders = b""
 
     def recount(self) -> None:
         self.load = len(self.tickets) + self._foreign_load
         if self.snapshot is None:
             sample = islice(reversed(self.tickets), _MAX_OWN_LENGTHS)
-            self.decoders = Decoders([ticket.stay.num_tokens for ticket in sample])
+            self.decoders = log_lengths([ticket.stay.num_tokens for ticket in sample])
 
     def set_snapshot(self, snapshot: Snapshot | None, tick: int = 0, num_own: int = 0) -> None:
         """Without a snapshot, routing goes by what was sent from here."""
@@ -49,7 +49,7 @@ class WorkerState:
         reported = snapshot.num_running + snapshot.num_waiting if snapshot else 0
         self._foreign_load = max(reported - num_own, 0)
         if snapshot:
-            self.decoders = Decoders(snapshot.decode_lengths)
+            self.decoders = log_lengths(snapshot.decode_lengths)
         self.recount()
 
     def forget_cache(self) -> None:

@@ -1,14 +1,14 @@
 """Which worker gets an arriving request (section 5 of the paper)."""
 
-from bisect import bisect
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import lru_cache
-from itertools import accumulate
-from math import inf, log2
+from math import log2
 from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
+
+import numpy as np
 
 from coda.settings import Routing
 from coda.wire import Residency
@@ -28,30 +28,19 @@ def hit_tokens(residency: Residency) -> float:
     )
 
 
-class Decoders:
-    """The context lengths that a worker is decoding, as the distance to any arriving length.
+def log_lengths(lengths: Iterable[int]) -> bytes:
+    """Packed as float32, so that a whole fleet's decoders join into one array in microseconds."""
+    return array("f", [log2(max(length, 1)) for length in lengths]).tobytes()
 
-    Equation 8 is the mean over the decoders of |log2(decoder's length / arriving length)|. In the
-    logarithm of the arriving length that is a straight line between any two decoders.
+
+def distances(decoders: Sequence[bytes], num_tokens: int) -> np.ndarray:
+    """Equation 8 for each worker: the mean of |log2(a decoder's length / the arriving length)|.
+
+    Each entry comes from `log_lengths`, and holds at least one decoder.
     """
-
-    __slots__ = ("intercepts", "logs", "slopes")
-
-    def __init__(self, lengths: Iterable[int] = ()) -> None:
-        self.logs = sorted([log2(max(length, 1)) for length in lengths])
-        count, total = len(self.logs), sum(self.logs)
-        sums = accumulate(self.logs, initial=0.0)
-        self.intercepts = [(total - 2 * shorter) / count for shorter in sums] if count else [inf]
-        self.slopes = _slopes(count)
-
-    def distance(self, log_length: float) -> float:
-        line = bisect(self.logs, log_length)
-        return self.intercepts[line] + self.slopes[line] * log_length
-
-
-@lru_cache(maxsize=256)
-def _slopes(count: int) -> list[float]:
-    return [(2 * num_shorter - count) / max(count, 1) for num_shorter in range(count + 1)]
+    counts = np.fromiter(map(len, decoders), np.intp, len(decoders)) // 4
+    gaps = np.abs(np.frombuffer(b"".join(decoders), np.float32) - log2(max(num_tokens, 1)))
+    return np.add.reduceat(gaps, counts.cumsum() - counts) / counts
 
 
 class Candidate(Protocol):
@@ -61,9 +50,8 @@ class Candidate(Protocol):
     """Requests that are running or waiting there."""
     turn: int
     """Larger for a worker that was handed new work more recently. Breaks ties."""
-
-    @property
-    def decoders(self) -> Decoders: ...
+    decoders: bytes
+    """The context lengths that it is decoding, by `log_lengths`."""
 
 
 W = TypeVar("W", bound=Candidate)
@@ -126,7 +114,7 @@ class Router:
         else:
             lightest = min([w for w in workers if w.load == min_load], key=_turn)
         if self.routing is Routing.SESSION_LENGTH:
-            return self._match_length(workers, lightest, log2(max(arrival.num_tokens, 1)))
+            return self._match_length(workers, lightest, arrival.num_tokens)
         return Decision(lightest, Reason.LOAD)
 
     def _is_overloaded(self, load: int, loads: Sequence[int]) -> bool:
@@ -136,20 +124,14 @@ class Router:
         mean_of_others = (sum(loads) - load) / (len(loads) - 1)
         return load > self.overload_factor * mean_of_others + self.overload_slack
 
-    def _match_length(self, workers: Sequence[W], lightest: W, log_length: float) -> Decision[W]:
+    def _match_length(self, workers: Sequence[W], lightest: W, num_tokens: int) -> Decision[W]:
         # Where nothing decodes nothing can mismatch, so no other worker could do better.
-        if not lightest.decoders.logs:
-            return Decision(lightest, Reason.LOAD)
-        before = lightest.decoders.distance(log_length)
-        best, smallest = lightest, before - self.min_distance_gain
-        max_load = lightest.load + 1
-        for worker in workers:
-            if worker.load <= max_load:
-                decoders = worker.decoders  # `distance`, inlined: this runs for every worker.
-                line = bisect(decoders.logs, log_length)
-                distance = decoders.intercepts[line] + decoders.slopes[line] * log_length
-                if distance < smallest:
-                    best, smallest = worker, distance
-        if best is lightest:
-            return Decision(lightest, Reason.LOAD)
-        return Decision(best, Reason.LENGTH, before, smallest)
+        if lightest.decoders:
+            max_load = lightest.load + 1
+            eligible = [lightest, *[w for w in workers if w.load <= max_load and w.decoders]]
+            found = distances([worker.decoders for worker in eligible], num_tokens)
+            best = found.argmin()
+            before, after = float(found[0]), float(found[best])
+            if after < before - self.min_distance_gain:
+                return Decision(eligible[best], Reason.LENGTH, before, after)
+        return Decision(lightest, Reason.LOAD)
