@@ -9,6 +9,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from benchmarks import tiny_model
 from benchmarks.servers import CODA, Server, running
 from coda.bench.metrics import Slo
 from coda.bench.workload import Load
-from coda.settings import home
+from coda.settings import PRESETS, Policy, home
 
 LAYERS = 4
 KV_TOKENS = 18_432
@@ -26,8 +27,13 @@ ENGINE_FLAGS = (
     *("--block-size=32", "--max-model-len=8192", "--max-num-batched-tokens=512"),
     f"--kv-cache-memory-bytes={KV_BYTES}",
 )
-AGENTS = 12
+AGENTS = 20
 SLO = Slo(ttft_s=0.25, ttft_ms_per_1k=125, tbt_ms=25)
+SLO_FLAGS = (
+    f"--slo-ttft={SLO.ttft_s}",
+    f"--slo-ttft-ms-per-1k={SLO.ttft_ms_per_1k}",
+    f"--slo-tbt-ms={SLO.tbt_ms}",
+)
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
 """An engine computes on one core, so that its front ends and the client have another."""
 
@@ -42,6 +48,16 @@ def load(agents: int = AGENTS, seed: int = 0) -> Load:
         max_context=8192,
         warmup_s=15,
         duration_s=165,
+    )
+
+
+def policy(preset: str) -> Policy:
+    """As `serving` starts it: told the SLO, which only `coda` reads."""
+    return replace(
+        PRESETS[preset],
+        slo_ttft_ms=SLO.ttft_s * 1e3,
+        slo_ttft_ms_per_1k=SLO.ttft_ms_per_1k,
+        slo_tbt_ms=SLO.tbt_ms,
     )
 
 
@@ -62,6 +78,7 @@ def profile() -> Path:
 @contextmanager
 def serving(preset: str, workers: int = 1) -> Iterator[Server]:
     flags = [f"--policy={preset}", f"--dram={DRAM_BYTES * workers}", f"--profile={profile()}"]
+    flags += SLO_FLAGS
     flags += [f"--workers={workers}"] if workers > 1 else []
     with running(*CODA, "serve", model(), *ENGINE_FLAGS, *flags, env=ENVIRONMENT) as server:
         yield server
@@ -78,10 +95,7 @@ def replay(trace: Path, url: str, load: Load) -> dict[str, Any]:
         "max-context": load.max_context,
         "warmup": load.warmup_s,
         "duration": load.duration_s,
-        "slo-ttft": SLO.ttft_s,
-        "slo-ttft-ms-per-1k": SLO.ttft_ms_per_1k,
-        "slo-tbt-ms": SLO.tbt_ms,
     }
-    words = [f"--{name}={value}" for name, value in flags.items()]
+    words = [*SLO_FLAGS, *(f"--{name}={value}" for name, value in flags.items())]
     output = subprocess.check_output([*CODA, "bench", trace, f"--url={url}", "--json", *words])
     return json.loads(output)

@@ -23,5 +23,5 @@ def test_sizes_print_in_binary_units():
 
 
 def test_an_unknown_policy_lists_the_known_ones():
-    with pytest.raises(UserError, match="Unknown policy 'fifo'. Choose one of: vllm, "):
+    with pytest.raises(UserError, match=r"Unknown policy 'fifo'\. Choose one of: vllm, "):
         preset("fifo")

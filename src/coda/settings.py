@@ -20,6 +20,7 @@ class Admission(StrEnum):
     CACHE_AWARE = "cache-aware"
     FEWEST_BLOCKS = "fewest-blocks"
     TIERED_AGING = "tiered-aging"
+    SLO_FIRST = "slo-first"
 
 
 class PrefillCost(StrEnum):
@@ -54,6 +55,18 @@ class Policy:
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
+    patience: float = 2.5
+    """Under `slo-first`, a late request yields for `max_wait_ms` plus this many mean waits."""
+    hold_ms: float = 2_000
+    """Under `slo-first`, late requests leave a session's room alone this far into a tool call."""
+    pacing: bool = False
+    slo_ttft_ms: float = 1_000
+    slo_ttft_ms_per_1k: float = 62.5
+    slo_tbt_ms: float = 100
+
+    def ttft_ms(self, prompt_tokens: int) -> float:
+        """The time to the first token that the SLO allows."""
+        return self.slo_ttft_ms + self.slo_ttft_ms_per_1k * prompt_tokens / 1000
 
 
 _PAPER = Policy(

@@ -53,6 +53,8 @@ def test_a_port_in_use(tiny_model):
         (["--dram=900TiB"], "Too little memory: --dram is 900 TiB"),
         (["--disk=kv"], "--disk and --disk-size go together"),
         (["--disk=kv", "--disk-size=1G", "--dram=0"], "loads through DRAM"),
+        (["--disk=/dev/null/kv", "--disk-size=1G"], "Cannot use --disk /dev/null/kv"),
+        (["/", "--ssl-certfile=a.pem"], "--ssl-certfile would hide the workers"),
         (["--policy=fast"], "Unknown policy 'fast'"),
         (["--tau-ms=0"], "--tau-ms must be a number above 0"),
     ],

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ def test_version_1_opens_whole(tmp_path):
     profile = profiles.read(VERSION_1)
     assert profile.restore and profile.load and profile.attention
     profiles.write(profile, tmp_path / "copy.json")
-    assert (tmp_path / "copy.json").read_bytes() == VERSION_1.read_bytes()
+    assert json.loads((tmp_path / "copy.json").read_text()) == json.loads(VERSION_1.read_text())
 
 
 def test_a_profile_saved_on_windows_reads_the_same(tmp_path):

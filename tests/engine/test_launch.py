@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from coda.engine import launch, models
@@ -62,3 +64,29 @@ def test_the_cache_aware_baseline_is_vllms_own():
 def test_flags_that_cannot_work_are_named(flag, message):
     with pytest.raises(UserError, match=message):
         arguments(flag)
+
+
+def test_what_changes_the_kv_changes_the_fingerprint(tiny_model, tmp_path):
+    from vllm import EngineArgs
+
+    from coda.engine.config import configuration, kv_fingerprint
+
+    def config(*flags, model=tiny_model):
+        return EngineArgs.from_cli_args(arguments(*flags, model=model)).create_engine_config()
+
+    def fingerprint(*flags):
+        return kv_fingerprint(config(*flags), layout=None)
+
+    assert fingerprint() == fingerprint("--max-model-len=512", "--max-num-seqs=3")
+    changes = [
+        *("--revision=v2", "--kv-cache-dtype=fp8", "--dtype=float16", "--load-format=dummy"),
+        *("--attention-backend=TRITON_ATTN", "--enable-lora", "--enable-lora"),
+    ]
+    assert len({fingerprint(), *map(fingerprint, changes)}) == 1 + len(changes)
+    quantized = config()
+    quantized.model_config.quantization = "fp8"
+    assert kv_fingerprint(quantized, layout=None) != fingerprint()
+
+    offline = tmp_path / "models--org--name" / "snapshots" / ("a" * 40)
+    shutil.copytree(tiny_model, offline)
+    assert configuration(config(model=str(offline)))["model"] == "org/name"

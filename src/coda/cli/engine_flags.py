@@ -1,13 +1,14 @@
 """The flags of the commands that start an engine."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
-from math import isfinite
+from math import inf
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from coda.cli import load
 from coda.engine import models
 from coda.errors import UserError
 from coda.settings import (
@@ -42,24 +43,51 @@ class Switches:
     prefetch: Annotated[bool | None, Option(help="Read from disk during the wait.")] = None
     attention: Annotated[Attention | None, Option(help="How a decode step is divided.")] = None
 
-    def apply(self, preset_name: str) -> Policy:
-        given = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) is not None}
-        policy = replace(preset(preset_name), **given)
-        if not (isfinite(policy.tau_ms) and policy.tau_ms > 0):
-            raise UserError(f"--tau-ms must be a number above 0, not {policy.tau_ms:g}.")
-        if not (isfinite(policy.max_wait_ms) and policy.max_wait_ms >= 0):
-            raise UserError(f"--max-wait-ms must be 0 or more, not {policy.max_wait_ms:g}.")
-        return policy
+    patience: Annotated[
+        float | None, Option(help="Mean waits added to --max-wait-ms under slo-first.")
+    ] = None
+    hold_ms: Annotated[
+        float | None, Option(help="Keep a session's room this far into a tool call.")
+    ] = None
+    pacing: Annotated[bool | None, Option(help="Size prefill chunks to the SLO.")] = None
 
-    def flags(self) -> list[str]:
-        flags = []
-        for field in fields(self):
-            name, value = field.name.replace("_", "-"), getattr(self, field.name)
-            if isinstance(value, bool):
-                flags.append(f"--{name}" if value else f"--no-{name}")
-            elif value is not None:
-                flags.append(f"--{name}={value}")
-        return flags
+    def apply(self, preset_name: str) -> Policy:
+        return replace(preset(preset_name), **_given(self))
+
+
+@dataclass(frozen=True)
+class SloFlags:
+    """What the `coda` preset aims for. `coda bench` judges by the same flags."""
+
+    slo_ttft: load.SloTtft = Policy().slo_ttft_ms / 1e3
+    slo_ttft_ms_per_1k: load.SloTtftPer1k = Policy().slo_ttft_ms_per_1k
+    slo_tbt_ms: load.SloTbt = Policy().slo_tbt_ms
+
+    def apply(self, policy: Policy) -> Policy:
+        given = _given(self)
+        return replace(policy, slo_ttft_ms=given.pop("slo_ttft") * 1e3, **given)
+
+
+def as_flags(*groups: Switches | SloFlags) -> list[str]:
+    """The groups again, for a worker's command line."""
+    flags = []
+    for name, value in (item for group in groups for item in _given(group).items()):
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={value}")
+    return flags
+
+
+def _given(group: Switches | SloFlags) -> dict[str, Any]:
+    given = {name: value for name, value in asdict(group).items() if value is not None}
+    for name, value in given.items():
+        is_divisor = name in ("tau_ms", "slo_tbt_ms")
+        if isinstance(value, float) and not (0 < value < inf or (value == 0 and not is_divisor)):
+            least = "above 0" if is_divisor else "of 0 or more"
+            raise UserError(f"--{name.replace('_', '-')} must be a number {least}, not {value:g}.")
+    return given
 
 
 PresetName = Annotated[str, Option("--policy", help=f"A preset: {', '.join(PRESETS)}.")]
@@ -79,6 +107,7 @@ class TierFlags:
 
     def sizes(self, *, has_gpu: bool) -> tuple[int, int]:
         """Bytes of DRAM and of disk."""
+        from coda.engine.tiers.disk import check_writable
         from coda.fleet.shared_memory import dram_budget
 
         if (self.disk is None) != (self.disk_size is None):
@@ -87,7 +116,10 @@ class TierFlags:
         dram_bytes = dram_budget(requested, has_gpu=has_gpu)
         if self.disk is not None and not dram_bytes:
             raise UserError("The disk tier loads through DRAM, and there is none. Raise --dram.")
-        return dram_bytes, parse_size(self.disk_size or "0")
+        disk_bytes = parse_size(self.disk_size or "0")
+        if self.disk is not None:
+            check_writable(self.disk)
+        return dram_bytes, disk_bytes
 
 
 def choose_model(arguments: list[str] | None, *, has_gpu: bool) -> tuple[str, list[str]]:

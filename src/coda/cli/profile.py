@@ -45,7 +45,6 @@ def profile(
         try:
             scratch = None
             if tiers.disk is not None:  # On the same disk, but leaving its cache alone.
-                tiers.disk.mkdir(parents=True, exist_ok=True)
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=tiers.disk)))
             engine_id = stack.enter_context(shared_memory.engine_id())
             sizes = launch.TierSizes(engine_id, dram_bytes, scratch, disk_bytes)

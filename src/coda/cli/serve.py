@@ -10,8 +10,10 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
+    SloFlags,
     Switches,
     TierFlags,
+    as_flags,
     choose_model,
 )
 from coda.cli.gateway import GatewayFlags
@@ -36,6 +38,7 @@ def serve(
     profile: ProfilePath = None,
     verbose: Annotated[bool, Option("--verbose", help="Show vLLM's log too.")] = False,
     front: GatewayFlags,
+    slo: SloFlags,
     switches: Switches,
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""
@@ -52,13 +55,14 @@ def serve(
     listener = bind(config)  # Before the slow start, so that a port in use is reported at once.
     model, flags = choose_model(arguments, has_gpu=bool(gpus))
 
+    _refuse_other_listeners(flags)
     if workers is None:
         shares = [devices.Share()]
     elif gpus:
         shares = devices.divide_gpus(workers, gpus, flags)
     else:
         shares = devices.divide_cores(workers, sorted(os.sched_getaffinity(0)))
-    command = [sys.executable, "-m", "coda.cli", "worker", model, *flags, *switches.flags()]
+    command = [sys.executable, "-m", "coda.cli", "worker", model, *flags, *as_flags(slo, switches)]
     command += [f"--policy={policy}", f"--dram={dram_bytes // len(shares)}"]
     command += [f"--disk={tiers.disk}", f"--disk-size={disk_bytes}"] if tiers.disk else []
     command += [f"--profile={profile}"] if profile else []
@@ -77,12 +81,28 @@ def serve(
     ]
     config = replace(config, workers=[worker.url for worker in fleet], worker_key=key)
 
-    place = f"{len(gpus)} visible GPU{'s' * (len(gpus) > 1)}" if gpus else "the CPU"
+    place = "the GPU" if gpus else "the CPU"
+    if len(gpus) > 1:
+        place = f"{len(shares)} worker{'s' * (len(shares) > 1)} ({len(gpus)} GPUs are visible)"
     caveat = " This model is for trying Coda out: it is too small to drive an agent."
     _say(f"Starting {model} on {place}, policy {policy}.{caveat * (model == CPU_DEFAULT)}")
     _say(f"vLLM's log: {fleet[0].log_path}")
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     host.run(fleet, config, listener, on_ready=lambda url, name: _announce(url, name, config))
+
+
+def _refuse_other_listeners(flags: list[str]) -> None:
+    """The gateway could not reach a worker that took these."""
+    import os
+
+    for flag in flags:
+        if flag.replace("_", "-").startswith(("--ssl-", "--uds", "--headless")):
+            raise UserError(
+                f"{flag.partition('=')[0]} would hide the workers from the gateway. "
+                "For TLS, put a proxy in front of Coda."
+            )
+    if os.environ.get("VLLM_API_KEY"):
+        raise UserError("The gateway checks keys. Set CODA_API_KEY in place of VLLM_API_KEY.")
 
 
 def _say(line: str) -> None:

@@ -6,6 +6,7 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
+    SloFlags,
     Switches,
     TierFlags,
     choose_model,
@@ -21,6 +22,7 @@ def worker(
     policy: PresetName = DEFAULT_PRESET,
     tiers: TierFlags,
     profile: ProfilePath = None,
+    slo: SloFlags,
     switches: Switches,
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
@@ -30,7 +32,9 @@ def worker(
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):
         local.stop_with_supervisor()
-    settings = WorkerSettings(switches.apply(policy), str(profile.resolve()) if profile else None)
+    settings = WorkerSettings(
+        slo.apply(switches.apply(policy)), str(profile.resolve()) if profile else None
+    )
     if profile is not None:
         profiles.read(profile)
     has_gpu = bool(devices.gpus())

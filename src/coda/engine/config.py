@@ -3,8 +3,8 @@
 import hashlib
 import os
 import platform
+import re
 import uuid
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +16,9 @@ from coda.costs import profile as profiles
 from coda.costs.profile import Profile
 from coda.errors import UserError
 from coda.settings import Policy, WorkerSettings, home
+
+_HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
+"""What vLLM puts in place of a model's name when the hub is offline."""
 
 
 def worker_settings(config: VllmConfig) -> WorkerSettings:
@@ -63,11 +66,17 @@ def load_profile(config: VllmConfig) -> Profile | None:
 def kv_fingerprint(config: VllmConfig, layout: object) -> str:
     """Equal only for engines that compute the same KV and lay it out in the same bytes."""
     model, parallel = config.model_config, config.parallel_config
+    attention, cache = config.attention_config, config.cache_config
     facts = {
         **_model_identity(config),
         "weights": _weights(config),
         "hf_config": model.hf_config.to_json_string(use_diff=False),
+        "quantization_config": (model.quantization_config, cache.kv_cache_dtype_skip_layers),
+        # LongRoPE rotates every key differently once the window passes the original one.
+        "window": "longrope" in model.hf_config.to_json_string() and model.max_model_len,
         "layout": layout,
+        # The backend orders a block's bytes. Unless it is named, vLLM picks it by the device.
+        "backend": (attention.backend, attention.backend_per_kind, version("vllm")),
         "parallelism": (
             parallel.tensor_parallel_size,
             parallel.pipeline_parallel_size,
@@ -75,7 +84,7 @@ def kv_fingerprint(config: VllmConfig, layout: object) -> str:
             parallel.prefill_context_parallel_size,
         ),
         "draft": config.speculative_config and config.speculative_config.model,
-        "device": current_platform.device_type,
+        "device": current_platform.get_device_name(),
         # An adapter's files can change under the name that its blocks are hashed with.
         "adapters": config.lora_config and uuid.uuid4().hex,
     }
@@ -90,10 +99,12 @@ def num_threads() -> int:
 
 def _model_identity(config: VllmConfig) -> dict[str, object]:
     model = config.model_config
-    local = Path(model.model)
+    name = str(Path(model.model).resolve()) if Path(model.model).exists() else model.model
+    if snapshot := _HUB_SNAPSHOT.search(model.model):
+        name = snapshot[1].replace("--", "/")
     return {
-        "model": local.resolve() if local.exists() else model.model,
-        "revision": model.revision or "default",
+        "model": name,
+        "revision": str(model.revision or "main"),
         "dtype": model.dtype,
         "quantization": model.quantization or "none",
         "kv_cache_dtype": config.cache_config.cache_dtype,
@@ -102,22 +113,18 @@ def _model_identity(config: VllmConfig) -> dict[str, object]:
 
 def _weights(config: VllmConfig) -> object:
     """Changes when the weights do, also under one name and revision."""
-    from huggingface_hub import try_to_load_from_cache
-
     model, load = config.model_config, config.load_config
     if load.load_format == "dummy":
         return "dummy", model.seed
+    if snapshot := _HUB_SNAPSHOT.search(model.model):
+        return snapshot[2]
     local = Path(model.model)
     if local.exists():
         files = sorted(local.iterdir()) if local.is_dir() else [local]
         stats = [(file.name, file.stat()) for file in files if file.is_file()]
         return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats]
-    with suppress(ValueError):  # Not a name on the hub.
-        for cache_dir in (load.download_dir, None):
-            cached = try_to_load_from_cache(model.model, "config.json", cache_dir, model.revision)
-            if isinstance(cached, str):
-                return Path(cached).parent.name  # The commit.
-    return uuid.uuid4().hex  # Unknown, so never reused.
+    # vLLM has resolved the revision to a commit. Weights of unknown origin are never reused.
+    return getattr(model.revision, "resolved", None) or uuid.uuid4().hex
 
 
 def _device_name() -> str:

@@ -1,6 +1,6 @@
 """The waiting requests as a policy sees them: what fits, and what each would cost."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +53,10 @@ class Frontier:
             request.block_hashes, request.get_max_cache_hit_length(), seen.num_blocks_in_use
         )
         return -(-request.num_tokens // self._block_size) - seen.num_blocks_in_use
+
+    def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
+        num_tokens = len(hashes) * self._block_size
+        return len(hashes) + 1 - self._residency.num_blocks_in_use(hashes, num_tokens, 0)
 
     def cost(self) -> StateCost:
         """Equation 1, behind the transfers that are queued now."""

@@ -51,6 +51,7 @@ def arguments(
 ) -> Namespace:
     """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    from vllm import envs
     from vllm.platforms import current_platform
 
     args = _parse(model, flags)
@@ -58,6 +59,10 @@ def arguments(
         raise UserError("Coda is vLLM's scheduler class. Leave out --scheduler-cls.")
     if args.data_parallel_size > 1:
         raise UserError("Use `coda serve --workers N` in place of --data-parallel-size.")
+    if envs.VLLM_USE_RUST_FRONTEND or args.grpc:
+        raise UserError(
+            "Coda needs vLLM's Python HTTP server: no --grpc or VLLM_USE_RUST_FRONTEND."
+        )
     args.scheduler_cls = "coda.engine.scheduler.create"
     args.additional_config = {**args.additional_config, "coda": msgspec.to_builtins(settings)}
     args.middleware = [*args.middleware, "coda.engine.front.WorkerFront"]
@@ -76,6 +81,15 @@ def arguments(
     if tiers.dram_bytes:
         if args.kv_transfer_config or args.kv_offloading_size:
             raise UserError("Coda's tiers are vLLM's KV connector. To use your own, add --dram 0.")
+        if args.nnodes > 1:
+            raise UserError(
+                "The DRAM tier needs a worker on one host. With --nnodes, add --dram 0."
+            )
+        if current_platform.is_cuda() and _expands_segments():
+            raise UserError(
+                "vLLM cannot copy KV to DRAM with expandable_segments:True. "
+                "Take it out of PYTORCH_CUDA_ALLOC_CONF, or add --dram 0."
+            )
         args.kv_transfer_config = transfer_config(tiers)
     return args
 
@@ -103,6 +117,10 @@ def transfer_config(tiers: TierSizes) -> Any:
             "secondary_tiers": secondary,
         },
     )
+
+
+def _expands_segments() -> bool:
+    return "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 
 
 def _parse(model: str, flags: Sequence[str]) -> Namespace:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from itertools import islice
+from math import inf
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -15,18 +15,19 @@ from vllm.v1.request import Request
 
 from coda.costs.state import StateCosts
 from coda.engine import telemetry
+from coda.engine.admission import Gate, gate
 from coda.engine.config import worker_settings
 from coda.engine.frontier import Frontier, Pricing
 from coda.engine.guard import Guard
 from coda.engine.log import logger
+from coda.engine.pacer import Pacer
 from coda.engine.prefetch import Prefetch
 from coda.engine.reclaim import BlockReclaim
 from coda.engine.residency import Residency
 from coda.engine.sessions import Sessions
 from coda.engine.state_costs import state_costs
 from coda.engine.tiers.stack import Tiers
-from coda.policy.admission import FRONTIER, AdmissionPolicy, Candidate, FewestBlocks, TieredAging
-from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
+from coda.settings import Attention, PrefillCost, Reclaim
 from coda.wire import MAX_SESSION_KEY_CHARS
 
 
@@ -41,9 +42,6 @@ class CodaScheduler(Scheduler):
     """Relies on `_next_waiting_queue` being asked before each admission, on `_free_request` and
     `_preempt_request` coming before blocks are freed, and on the reservations of running prefills.
     """
-
-    wake_at_ms = float("inf")
-    """When a decision may change although nothing else has happened."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -66,19 +64,25 @@ class CodaScheduler(Scheduler):
 
         self.residency: Residency | None = None
         self.frontier: Frontier | None = None
-        self._admission: AdmissionPolicy | None = None
+        self.gate: Gate | None = None
+        self._pacer: Pacer | None = None
         self._prefetch: Prefetch | None = None
-        self._candidates: dict[str, Candidate] = {}
-        self._priced_at = 0
         if obstacle := self._obstacle():
             logger.warning("%s: requests are admitted in vLLM's own order.", obstacle)
             return
         self.residency = Residency(pool, self.block_size, self.tiers)
         pricing = Pricing(self._state_costs(), preset.prefill_cost is PrefillCost.CONTEXT)
         self.frontier = Frontier(self.residency, self.tiers, self.block_size, pricing)
-        self._admission = _admission_policy(preset)
+        self.gate = gate(preset, self.frontier, self.sessions)
+        if preset.pacing and self.scheduler_config.enable_chunked_prefill:
+            self._pacer = Pacer(preset, pricing.costs.prefill)
         if preset.prefetch and self.tiers:
             self._prefetch = Prefetch(self.connector, self.tiers, self.frontier)
+
+    @property
+    def wake_at_ms(self) -> float:
+        """When a decision may change although nothing else has happened."""
+        return self.gate.wake_at_ms if self.gate else inf
 
     def now_ms(self) -> float:
         """On the clock of `Request.arrival_time`."""
@@ -92,14 +96,15 @@ class CodaScheduler(Scheduler):
                 self._on_arrival(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self._candidates = {}
-        if self._prefetch and self._prefetch.is_due and self.guard.is_sound:
+        if self.guard.is_sound:
             with self.guard:
-                self._prefetch.run(self.waiting)
+                self._start_step()
         output = super().schedule(*args, **kwargs)
         self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
         for started in output.scheduled_new_reqs:
             self.sessions.start(started.req_id)
+            if self.gate:
+                self.gate.on_admitted(self.requests[started.req_id], self.now_ms())
         if self._prefetch and (output.scheduled_new_reqs or output.finished_req_ids):
             self._prefetch.is_due = True
         if self.preset.attention is not Attention.WHOLE:
@@ -117,39 +122,39 @@ class CodaScheduler(Scheduler):
             self.tiers.close()
         super().shutdown()
 
+    def _start_step(self) -> None:
+        if self.gate:
+            self.gate.start_step()
+        if self._prefetch and self._prefetch.is_due:
+            self._prefetch.run(self.waiting)
+        if self._pacer:
+            decoding_tokens = len(self.running) * (1 + self.num_spec_tokens)
+            num_tokens = max(1, self.max_num_scheduled_tokens - decoding_tokens)
+            self._pacer.plan(self.running, num_tokens, self.now_ms())
+
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
         queue = super()._next_waiting_queue(take_async_kv)
-        if not (self._admission and queue is self.waiting and queue and self.guard.is_sound):
+        if not (self.gate and queue is self.waiting and queue and self.guard.is_sound):
             return queue
         with self.guard:
-            winner = self._choose()
+            winner = self.gate.choose(queue, self._usable_blocks(), self.now_ms())
             if winner is None:
-                return create_request_queue(self.policy)
-            if winner is not queue.peek_request():
-                queue.remove_request(winner)
-                queue.prepend_request(winner)
+                # With nothing to wait for, no more room will come: vLLM may try its own choice.
+                is_busy = self.running or self.kv_holding_waiting or self._parked_reservations
+                if is_busy or self.gate.wake_at_ms < inf:
+                    return create_request_queue(self.policy)
+            elif (request := self.requests[winner]) is not queue.peek_request():
+                queue.remove_request(request)
+                queue.prepend_request(request)
                 self.counters["admissions_reordered"] += 1
         return queue
 
-    def _choose(self) -> Request | None:
-        assert self._admission and self.frontier
-        usable = self._usable_blocks()
-        feasible = [
-            request
-            for request in islice(self.waiting, FRONTIER)
-            if self.frontier.num_blocks_needed(request) <= usable
-        ]
-        if not feasible:
-            # With nothing to wait for, no more room will come: let vLLM try, or say why it cannot.
-            is_busy = self.running or self.kv_holding_waiting or self._parked_reservations
-            return None if is_busy else self.waiting.peek_request()
-        # Within a step, prices hold until an admission takes blocks. A deferred winner takes none.
-        priced = self._candidates if self._priced_at == usable else {}
-        unpriced = [request for request in feasible if request.request_id not in priced]
-        self._candidates = priced | self.frontier.candidates(unpriced, self.now_ms())
-        self._priced_at = usable
-        choice = self._admission.choose([self._candidates[r.request_id] for r in feasible])
-        return self.requests[choice.request_id]
+    def _reserve_prefill_lookahead(self, request: Request, context: int, num_new: int) -> int:
+        """Relies on vLLM asking this last about each request's tokens, and skipping one with 0."""
+        if self._pacer and self.guard.is_sound:
+            with self.guard:
+                num_new = self._pacer.limit(request, context, num_new)
+        return int(super()._reserve_prefill_lookahead(request, context, num_new))
 
     def _usable_blocks(self) -> int:
         manager = self.kv_cache_manager
@@ -182,6 +187,8 @@ class CodaScheduler(Scheduler):
         self.sessions.finish(request.request_id)
         if self.frontier:
             self.frontier.remove(request.request_id)
+        if self._pacer:
+            self._pacer.remove(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
     def _claim_blocks(self, request: Request) -> None:
@@ -218,10 +225,3 @@ class CodaScheduler(Scheduler):
 
 class CodaAsyncScheduler(CodaScheduler, AsyncScheduler):
     pass
-
-
-def _admission_policy(preset: Policy) -> AdmissionPolicy | None:
-    """None where the order is vLLM's own."""
-    if preset.admission is Admission.TIERED_AGING:
-        return TieredAging(preset.tau_ms, preset.max_wait_ms)
-    return FewestBlocks() if preset.admission is Admission.FEWEST_BLOCKS else None

@@ -22,8 +22,8 @@ class Sessions:
         self._predictor = IdlePredictor()
         self._policy = (SessionAware if self._is_aware else ToolAware)(self._predictor.remaining_ms)
         self._ownerships: list[Ownership] = []
-        self._sessions: dict[tuple[bool, str], Session] = {}  # By (is named, key); oldest first.
-        self._by_request: dict[str, Session] = {}
+        self._sessions: dict[tuple[bool, str], Session] = {}  # (Is named, key); by `since_ms`.
+        self._by_request: dict[str, tuple[bool, str]] = {}
         self._sizes: dict[Session, int] = {}
         self._num_hashes = 0
 
@@ -36,11 +36,20 @@ class Sessions:
         return self._ownerships[-1]
 
     def of(self, request_id: str) -> Session | None:
-        return self._by_request.get(request_id)
+        name = self._by_request.get(request_id)
+        return self._sessions[name] if name else None
 
     def named(self) -> Iterator[tuple[str, Session]]:
         """Most recently active first."""
         return ((key, s) for (is_named, key), s in reversed(self._sessions.items()) if is_named)
+
+    def paused_since(self, time_ms: float) -> Iterator[Session]:
+        """The named sessions that went idle after that time."""
+        for (is_named, _), session in reversed(self._sessions.items()):
+            if session.since_ms <= time_ms:
+                return
+            if is_named and session.is_idle:
+                yield session
 
     def arrive(
         self, request_id: str, key: str | None, block_hashes: Sequence[bytes]
@@ -66,7 +75,7 @@ class Sessions:
             self._predictor.observe(session.tools, max(0.0, now_ms - session.since_ms))
         session.since_ms, session.block_hashes, session.tools = now_ms, block_hashes, None
         session.waiting.add(request_id)
-        self._by_request[request_id] = session
+        self._by_request[request_id] = name
         self._bound(session)
         return previous, shared
 
@@ -81,7 +90,8 @@ class Sessions:
             session.waiting.add(request_id)
 
     def finish(self, request_id: str) -> None:
-        if session := self._by_request.pop(request_id, None):
+        if name := self._by_request.pop(request_id, None):
+            session = self._sessions[name] = self._sessions.pop(name)
             session.waiting.discard(request_id)
             session.running.discard(request_id)
             session.since_ms = self.now_ms()

@@ -39,6 +39,7 @@ def run(
             try:
                 model = await _served_model(config)
                 async with serve(config, listener) as gateway:
+                    await gateway.wait_ready(len(workers))
                     on_ready(gateway.url, model)
                     await asyncio.Event().wait()
             finally:

@@ -16,12 +16,16 @@ FOLDER = Path("/dev/shm")
 PREFIX = "vllm_offload_"  # vLLM names a region by this and the engine's id.
 SMALLEST_DEFAULT_BYTES = 256 << 20
 CPU_DEFAULT_BYTES = 2 << 30
+_CGROUP_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 def dram_budget(requested: int | None, *, has_gpu: bool) -> int:
     """The host's DRAM tier. By default half of the free memory; 0 where too little is free."""
     sweep()
-    memory, shared = psutil.virtual_memory().available, shutil.disk_usage(FOLDER).free
+    memory, shared = available_memory(), shutil.disk_usage(FOLDER).free
     if requested is None:
         default = min(memory // 2, shared * 9 // 10)
         default = default if has_gpu else min(default // 2, CPU_DEFAULT_BYTES)
@@ -37,6 +41,18 @@ def dram_budget(requested: int | None, *, has_gpu: bool) -> int:
             f"{format_size(shared)} free. Lower --dram, or enlarge it (Docker: --shm-size)."
         )
     return requested
+
+
+def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The host's free memory, or what a container's limit leaves if that is less."""
+    available = psutil.virtual_memory().available
+    for folder, limit, used, cached in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # The other version, or a limit of "max".
+            files = cgroup / folder
+            stat = dict(line.split() for line in (files / "memory.stat").read_text().splitlines())
+            room = int((files / limit).read_text()) - int((files / used).read_text())
+            available = min(available, room + int(stat[cached]))
+    return max(0, available)
 
 
 @contextmanager

@@ -16,9 +16,10 @@ import mmap
 import os
 import re
 import struct
+import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,6 +35,7 @@ FOLDER_BYTES = 16 << 10
 ENTRY_BYTES = 256
 """Charged to each file for its place in the folder."""
 LOG_INTERVAL_S = 60
+MAX_VICTIMS = 1 << 18
 
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
 _HEADER = struct.Struct("<8sQ")
@@ -110,9 +112,12 @@ class DiskStore:
             with suppress(OSError):
                 os.utime(self._folder / f"{self._name(key)}.kv", ns=(stamp_ns, stamp_ns))
 
-    def evict_first(self, keys: Iterable[bytes]) -> None:
+    def evict_first(self, keys: Sequence[bytes]) -> None:
+        """`keys` are in prefix order, and go tail first."""
         self.touch((key, 0) for key in keys)
-        self._victims.clear()
+        if self._victims:  # Otherwise the next scan finds them.
+            self._victims += [(0, f"{self._name(key)}.kv") for key in keys]
+            del self._victims[:-MAX_VICTIMS]
 
     def _name(self, key: bytes) -> str:
         return hashlib.sha256(self._fingerprint + key).hexdigest()
@@ -200,6 +205,15 @@ class DiskStore:
         if now - self._logged_at.get(kind, -LOG_INTERVAL_S) >= LOG_INTERVAL_S:
             self._logged_at[kind] = now
             logger.warning("Disk tier: %s.", message)
+
+
+def check_writable(directory: Path) -> None:
+    """Say so now, and not after the weights have been loaded."""
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        raise UserError(f"Cannot use --disk {directory}: {error.strerror}.") from None
 
 
 def _checksum(name: str, chunk: memoryview) -> int:

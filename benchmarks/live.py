@@ -1,0 +1,124 @@
+"""The live load on the real engine: `python -m benchmarks.live [EXPERIMENT]...`.
+
+presets     one worker under `vllm`, `paper` and `coda`, three runs each (32 minutes)
+routing     two workers under `vllm`, `smetric` and `paper` (7 minutes)
+simulator   the simulator's prediction beside live runs, at three sizes (9 minutes more)
+
+Runs are kept in `$CODA_HOME/benchmarks` by their inputs. `--fresh` measures again.
+"""
+
+import argparse
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+
+from benchmarks import live_load
+from benchmarks.simulations import SEEDS, TRACE, real_sessions, results, table
+from coda.settings import home
+
+SHORT_RUN_S = 75
+SIZES = (12, live_load.AGENTS, 28)
+FIGURES = {
+    "Requests": lambda r: r["requests"],
+    "Output tokens/s": lambda r: r["output_tps"],
+    "SLO tokens/s": lambda r: r["slo_tps"],
+    "TTFT p50, s": lambda r: r["ttft_s"]["p50"],
+    "TTFT p95, s": lambda r: r["ttft_s"]["p95"],
+    "Longest wait, s": lambda r: r["longest_wait_s"],
+    "Reuse, %": lambda r: 100 * r["reuse"]["total"],
+    "From GPU, %": lambda r: 100 * r["reuse"]["gpu"],
+}
+
+
+def loads(agents):
+    """Three full runs at the live load's own size, and a short one at any other."""
+    if agents == live_load.AGENTS:
+        return [live_load.load(agents, seed) for seed in SEEDS]
+    return [replace(live_load.load(agents), duration_s=SHORT_RUN_S)]
+
+
+def measure(args, preset, wanted, workers=1):
+    """One server for all the runs that are not kept yet."""
+    inputs = args.trace.name, preset, workers, live_load.ENGINE_FLAGS, live_load.SLO
+    names = (hashlib.sha256(repr((inputs, load)).encode()).hexdigest()[:16] for load in wanted)
+    paths = [home() / "benchmarks" / f"live-{name}.json" for name in names]
+    missing = [run for run in zip(paths, wanted, strict=True) if args.fresh or not run[0].exists()]
+    if missing:
+        with live_load.serving(preset, workers) as server:
+            for path, load in missing:
+                result = live_load.replay(args.trace, server.url, load)
+                if result["failed"]:
+                    raise SystemExit(f"Requests failed under {preset}: {result['errors']}")
+                path.write_text(json.dumps(result))
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def spread(values):
+    def short(value):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+    span = f" ({short(min(values))} to {short(max(values))})" * (len(values) > 1)
+    return short(mean(values)) + span
+
+
+def compare(runs):
+    rows = [
+        [name, *(spread([figure(r) for r in each]) for each in runs.values())]
+        for name, figure in FIGURES.items()
+    ]
+    table(["", *(f"`{preset}`" for preset in runs)], rows)
+
+
+def presets(args):
+    names = args.policy or ("vllm", "paper", "coda")
+    compare({name: measure(args, name, loads(live_load.AGENTS)) for name in names})
+
+
+def routing(args):
+    names = args.policy or ("vllm", "smetric", "paper")
+    compare({name: measure(args, name, loads(2 * live_load.AGENTS), workers=2) for name in names})
+
+
+def simulator(args):
+    from dataclasses import asdict
+
+    from coda.sim.batch import Case
+    from coda.sim.setups import find
+
+    names, wanted = args.policy or ("vllm", "paper"), [x for n in SIZES for x in loads(n)]
+    live = [run for name in names for run in measure(args, name, wanted)]
+    setup = find(str(live_load.profile()))
+    cases = [
+        Case(load, setup, live_load.policy(name), slo=live_load.SLO)
+        for name in names
+        for load in wanted
+    ]
+    simulated = [asdict(result) for result in results(real_sessions(args.trace), cases)]
+    shown, rows = ("Output tokens/s", "TTFT p50, s", "TTFT p95, s"), []
+    for name in names:
+        for size in SIZES:
+            runs = [
+                pair
+                for case, *pair in zip(cases, live, simulated, strict=True)
+                if (case.policy, case.load.agents) == (live_load.policy(name), size)
+            ]
+            rows.append([f"`{name}`", size])
+            for figure in map(FIGURES.get, shown):
+                real, predicted = ([figure(pair[i]) for pair in runs] for i in (0, 1))
+                error = mean(predicted) / mean(real) - 1
+                rows[-1] += [spread(real), f"{spread([mean(predicted)])} ({error:+.0%})"]
+    table(["Preset", "Agents", *(x for name in shown for x in (name, "simulated"))], rows)
+
+
+if __name__ == "__main__":
+    experiments = {run.__name__: run for run in (presets, routing, simulator)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("experiments", nargs="*", default=["presets"])
+    parser.add_argument("--trace", type=Path, default=TRACE)
+    parser.add_argument("--policy", action="append")
+    parser.add_argument("--fresh", action="store_true")
+    arguments = parser.parse_args()
+    for experiment in arguments.experiments:
+        experiments[experiment](arguments)

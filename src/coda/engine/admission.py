@@ -1,0 +1,135 @@
+"""Puts the waiting requests before an admission policy, and keeps what it needs between steps."""
+
+from collections.abc import Collection
+from itertools import islice
+from math import inf
+from typing import Protocol
+
+from vllm.v1.request import Request
+
+from coda.engine.frontier import Frontier
+from coda.engine.sessions import Sessions
+from coda.policy.admission import FRONTIER, AdmissionPolicy, Candidate, FewestBlocks, TieredAging
+from coda.policy.slo_first import Contender, SloFirst
+from coda.settings import Admission, Policy
+
+
+class Gate(Protocol):
+    wake_at_ms: float
+    """When the last refusal may change, although nothing else has happened."""
+
+    def start_step(self) -> None: ...
+
+    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+        """The id of the request to admit into `usable` blocks, or None to admit nobody yet."""
+
+    def on_admitted(self, request: Request, now_ms: float) -> None: ...
+
+
+def gate(policy: Policy, frontier: Frontier, sessions: Sessions) -> Gate | None:
+    """None where the order is vLLM's own."""
+    match policy.admission:
+        case Admission.TIERED_AGING:
+            return RankingGate(TieredAging(policy.tau_ms, policy.max_wait_ms), frontier)
+        case Admission.FEWEST_BLOCKS:
+            return RankingGate(FewestBlocks(), frontier)
+        case Admission.SLO_FIRST:
+            return SloGate(policy, frontier, sessions)
+    return None
+
+
+class RankingGate:
+    """Admits whenever one of the oldest requests fits."""
+
+    wake_at_ms = inf
+
+    def __init__(self, policy: AdmissionPolicy, frontier: Frontier) -> None:
+        self._policy, self._frontier = policy, frontier
+        self._priced: dict[str, Candidate] = {}
+        self._priced_at = 0
+
+    def start_step(self) -> None:
+        self._priced = {}
+
+    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+        needed = self._frontier.num_blocks_needed
+        feasible = [request for request in islice(waiting, FRONTIER) if needed(request) <= usable]
+        if not feasible:
+            return None
+        # Within a step, prices hold until an admission takes blocks. A deferred winner takes none.
+        if usable != self._priced_at:
+            self._priced, self._priced_at = {}, usable
+        unpriced = [request for request in feasible if request.request_id not in self._priced]
+        self._priced |= self._frontier.candidates(unpriced, now_ms)
+        return self._policy.choose([self._priced[r.request_id] for r in feasible]).request_id
+
+    def on_admitted(self, request: Request, now_ms: float) -> None:
+        pass
+
+
+class SloGate:
+    def __init__(self, policy: Policy, frontier: Frontier, sessions: Sessions) -> None:
+        self._settings, self._frontier, self._sessions = policy, frontier, sessions
+        self._policy = SloFirst(policy.max_wait_ms, policy.patience)
+        self.wake_at_ms = inf
+
+    def start_step(self) -> None:
+        self.wake_at_ms = inf
+
+    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+        requests = list(waiting)
+        if len(requests) > FRONTIER:  # The oldest may be overdue, and the newest on time.
+            requests.sort(key=lambda request: request.arrival_time)
+            del requests[FRONTIER // 2 : -FRONTIER // 2]
+        needs = [self._frontier.num_blocks_needed(request) for request in requests]
+        if min(needs) > usable:
+            return None
+        contenders = self._contenders(requests, needs, now_ms)
+        held, hold_ends_ms = self._held(now_ms)
+        if choice := self._policy.choose(contenders, usable, held):
+            return choice.request_id
+        changes_ms = [hold_ends_ms - now_ms]
+        for contender in contenders:
+            changes_ms += (
+                contender.slack_ms,
+                self._policy.patience_ms(contender) - contender.wait_ms,
+            )
+        self.wake_at_ms = now_ms + min(ms for ms in changes_ms if ms >= 0)
+        return None
+
+    def on_admitted(self, request: Request, now_ms: float) -> None:
+        if not request.num_preemptions:
+            self._policy.observe(max(0.0, now_ms - request.arrival_time * 1e3), request.num_tokens)
+
+    def _contenders(
+        self, requests: list[Request], needs: list[int], now_ms: float
+    ) -> list[Contender]:
+        waits = [max(0.0, now_ms - request.arrival_time * 1e3) for request in requests]
+        left = [
+            self._settings.ttft_ms(request.num_prompt_tokens) - wait_ms
+            for request, wait_ms in zip(requests, waits, strict=True)
+        ]
+        young = (request for request, left_ms in zip(requests, left, strict=True) if left_ms >= 0)
+        priced = self._frontier.candidates(young, now_ms)
+        return [
+            Contender(
+                name,
+                wait_ms,
+                request.num_tokens,
+                need,
+                left_ms - priced[name].cost_ms if name in priced else -1,
+            )
+            for request, wait_ms, need, left_ms in zip(requests, waits, needs, left, strict=True)
+            for name in [request.request_id]
+        ]
+
+    def _held(self, now_ms: float) -> tuple[int, float]:
+        """The blocks that sessions in their first moments of a tool call will want back, and when
+        the first of these holds ends. A hold pins nothing: it only keeps late requests out.
+        """
+        held, ends_ms, hold_ms = 0, inf, self._settings.hold_ms
+        for session in self._sessions.paused_since(now_ms - hold_ms):
+            if session.tools != ():  # A person takes longer.
+                held += self._frontier.num_blocks_to_resume(session.block_hashes)
+                ends_ms = min(ends_ms, session.since_ms + hold_ms)
+        return held, ends_ms
