@@ -1,5 +1,7 @@
 """Made-up profiles that force a choice of attention plan."""
 
+from dataclasses import fields
+
 import msgspec
 
 from coda.costs import profile as profiles
@@ -41,7 +43,7 @@ def configure(config, plan, folder, attention=None):
             prefill=prefill,
             attention=attention,
             decode=DecodeCosts(prefill.tokens, 0.0, 0.0),
-            capacity=Capacity(*[128] * 8),
+            capacity=Capacity(**{field.name: 128 for field in fields(Capacity)}),
         )
         profiles.write(profile, path)
     settings = WorkerSettings(Policy(attention=Attention(plan)), path and str(path))
