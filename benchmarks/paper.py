@@ -15,7 +15,6 @@ from benchmarks.simulations import TRACE, real_sessions, reference, results, tab
 from coda.policy.routing import Reason
 from coda.settings import PRESETS, Admission, Attention, Reclaim, Routing
 from coda.sim.batch import Case
-from coda.sim.estimates import GIB
 from coda.sim.setups import named
 from coda.traces.stats import describe
 
@@ -55,10 +54,10 @@ COLUMNS = {
 }
 
 
-def prototype(name=A100, **sizes):
+def prototype(name=A100):
     """The paper's prototype has no disk tier."""
     setup = named(name)
-    return replace(setup, capacity=replace(setup.capacity, disk_bytes=0, **sizes))
+    return replace(setup, capacity=replace(setup.capacity, disk_bytes=0))
 
 
 def one_worker(agents, policy):
@@ -195,13 +194,6 @@ def cluster(sessions):
     table(["Load", "Routed", "Changed", "Distance before", "Distance after"], rows)
 
 
-def small_store(sessions):
-    """The paper's baselines recompute far more than ours, and it does not give its store's size."""
-    setup = prototype(dram_bytes=48 * GIB)
-    groups = {("Q2", name): several_workers(2, policy, setup) for name, policy in SYSTEMS.items()}
-    gains(compare(sessions, groups), *(("paper", other) for other in SYSTEMS if other != "paper"))
-
-
 def large_model(sessions):
     systems, setup = {n: SYSTEMS[n] for n in ("smetric", "cachewise", "paper")}, prototype(BIG)
     groups = {("Q2", s): several_workers(2, p, setup, 2) for s, p in (systems | NO_COHORTS).items()}
@@ -237,7 +229,6 @@ SECTIONS = {
         findings,
         single,
         cluster,
-        small_store,
         large_model,
         reclaim,
         threshold,

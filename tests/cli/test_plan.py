@@ -38,7 +38,8 @@ def test_an_slo_that_one_agent_misses_gives_no_capacity(tmp_path):
     assert printed.startswith("Capacity, simulated: 0 agents")
     assert "Even one agent misses the SLO" in printed
     command = (
-        "coda serve 'my model' --policy=coda --slo-tbt-ms=1.0 "
+        "coda serve 'my model' --policy=coda --slo-ttft=1.0 --slo-ttft-ms-per-1k=62.5 "
+        "--slo-tbt-ms=1.0 "
         "--dram=4MiB --disk=kv-cache --disk-size=8MiB"
     )
     assert printed.splitlines()[-1] == command

@@ -1,6 +1,9 @@
 """A setup and a trace so small that a few agents fill every tier within seconds."""
 
+import logging
+import os
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 from typer.testing import CliRunner
@@ -79,6 +82,11 @@ def arguments(folder, **changes):
 
 def coda(*words):
     """What the command prints. It runs in this process, which has imported vLLM once."""
-    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    logging.disable(logging.WARNING)  # If another test imported vLLM first, it logs to stdout.
+    try:
+        with mock.patch.dict(os.environ):
+            result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    finally:
+        logging.disable(logging.NOTSET)
     assert result.exit_code == 0, result.output
     return result.stdout

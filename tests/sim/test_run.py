@@ -1,8 +1,8 @@
+import json
 import os
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +14,7 @@ from coda.settings import PRESETS, Attention, Reclaim
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
-from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, load
+from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments, coda, load
 
 
 def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=True):
@@ -58,20 +58,18 @@ def test_a_lone_agent_takes_the_times_of_the_setup():
     assert NETWORK_MS + prefill_ms == ms(second.sent_s, second.first_token_s)
 
 
-def test_a_seed_gives_one_result_in_every_process_and_another_seed_another():
-    script = "from tests.sim.test_run import run; print(run('coda', 2)[0])"
+def test_a_seed_gives_one_result_in_every_process_and_another_seed_another(tmp_path):
+    words = ["simulate", *arguments(tmp_path), "--workers=2", "--agents=16", "--json"]
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     other = subprocess.run(
-        [sys.executable, "-c", script],
+        [sys.executable, "-m", "coda.cli", *words],
         env={**os.environ, "PYTHONHASHSEED": hash_seed, "HF_HUB_OFFLINE": "1"},
-        cwd=Path(__file__).parents[2],
         capture_output=True,
-        text=True,
         check=True,
     )
-    result = run("coda", 2)[0]
-    assert other.stdout.splitlines()[-1] == str(result)
-    assert run("coda", 2, given=load(16, seed=1))[0].output_tps != result.output_tps
+    here, there = (json.loads(text) | {"wall_s": 0} for text in (coda(*words), other.stdout))
+    assert here == there
+    assert json.loads(coda(*words, "--seed=1"))["ttft_s"] != here["ttft_s"]
 
 
 def test_what_no_tier_holds_is_recomputed():
@@ -124,7 +122,8 @@ def test_the_papers_probes_change_no_result():
 
 def test_the_oracle_keeps_more_on_the_gpu_than_lru():
     """Sessions that take turns are LRU's worst case."""
-    sessions = [[Round(1000, 1, (), 800 * i), *[Round(90_000, 2, (), 4000)] * 50] for i in range(5)]
+    turns = [Round(90_000, 2, (), 4000) for _ in range(50)]
+    sessions = [[Round(1000, 1, (), 800 * i), *turns] for i in range(5)]
     given, policy = load(5, duration_s=60), PRESETS["cachewise"]
     lru = simulate(sessions, Case(given, SETUP, replace(policy, reclaim=Reclaim.LRU)))
     oracle = paper_runs.with_oracle(sessions, Case(given, SETUP, policy))

@@ -23,7 +23,9 @@ def figure(value: float | None, scale: float = 1) -> str:
     if value is None:
         return "-"
     value *= scale
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+    if value >= 100 or isinstance(value, int):
+        return f"{value:,.0f}"
+    return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
 
 
 _ROWS: dict[str, Callable[[Result], str]] = {

@@ -36,7 +36,7 @@ def plan(
     check_destination(report)
     made = make_plan(flags.read_sessions(trace), cases, say)
     chosen = as_flags(replace(switches, tau_ms=made.tau_ms or switches.tau_ms))
-    chosen += [flag for flag in as_flags(aim) if flag not in as_flags(SloFlags())]
+    chosen += as_flags(aim) if aim != SloFlags() else []
     chosen += [f"--routing={given.routing}"] if given.routing else []
     made = replace(made, command=_serve_line(cases[made.policy], made.policy, chosen))
 

@@ -23,7 +23,6 @@ from coda.traces.model import Session
 
 C = TypeVar("C")
 T = TypeVar("T")
-_QUIET = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,22 +49,22 @@ def simulate(sessions: Sequence[Session], case: Case) -> Result:
     )
 
 
-@cache
 def import_engine() -> None:
-    """It takes seconds, so it is done once, before any fork. vLLM would log to stdout."""
+    """It takes seconds, so it is done before any fork. vLLM would log each worker to stdout."""
     if find_spec("vllm") is None:
         raise UserError("The simulator needs vLLM. In Coda's folder, run: pip install '.[vllm]'")
-    logging.getLogger("torch.utils.cpp_extension").disabled = True  # It misses CUDA, aloud.
-    quiet = {name: value for name, value in _QUIET.items() if name not in os.environ}
-    os.environ.update(quiet)
-    try:
-        import coda.sim.run  # noqa: F401
-        from coda.engine.virtual.config import engine_config
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    _warm_up()
 
-        engine_config(setups.named(DEFAULT_SETUP).capacity, Policy())  # vLLM imports more here.
-    finally:
-        for name in quiet:
-            del os.environ[name]
+
+@cache
+def _warm_up() -> None:
+    logging.getLogger("torch.utils.cpp_extension").disabled = True  # It misses CUDA, aloud.
+    import coda.sim.run  # noqa: F401
+    from coda.engine.virtual.config import engine_config
+
+    engine_config(setups.named(DEFAULT_SETUP).capacity, Policy())  # vLLM imports more here.
     gc.freeze()  # Or each collection walks torch's objects, and a child copies their pages.
 
 
