@@ -49,7 +49,6 @@ class Switches:
     hold_ms: Annotated[
         float | None, Option(help="Keep a session's room this far into a tool call.")
     ] = None
-    pacing: Annotated[bool | None, Option(help="Size prefill chunks to the SLO.")] = None
 
     def apply(self, preset_name: str) -> Policy:
         return replace(preset(preset_name), **_given(self))

@@ -20,7 +20,6 @@ from coda.engine.config import worker_settings
 from coda.engine.frontier import Frontier, Pricing
 from coda.engine.guard import Guard
 from coda.engine.log import logger
-from coda.engine.pacer import Pacer
 from coda.engine.prefetch import Prefetch
 from coda.engine.reclaim import BlockReclaim
 from coda.engine.residency import Residency
@@ -65,7 +64,6 @@ class CodaScheduler(Scheduler):
         self.residency: Residency | None = None
         self.frontier: Frontier | None = None
         self.gate: Gate | None = None
-        self._pacer: Pacer | None = None
         self._prefetch: Prefetch | None = None
         if obstacle := self._obstacle():
             logger.warning("%s: requests are admitted in vLLM's own order.", obstacle)
@@ -74,8 +72,6 @@ class CodaScheduler(Scheduler):
         pricing = Pricing(self._state_costs(), preset.prefill_cost is PrefillCost.CONTEXT)
         self.frontier = Frontier(self.residency, self.tiers, self.block_size, pricing)
         self.gate = gate(preset, self.frontier, self.sessions)
-        if preset.pacing and self.scheduler_config.enable_chunked_prefill:
-            self._pacer = Pacer(preset, pricing.costs.prefill)
         if preset.prefetch and self.tiers:
             self._prefetch = Prefetch(self.connector, self.tiers, self.frontier)
 
@@ -127,10 +123,6 @@ class CodaScheduler(Scheduler):
             self.gate.start_step()
         if self._prefetch and self._prefetch.is_due:
             self._prefetch.run(self.waiting)
-        if self._pacer:
-            decoding_tokens = len(self.running) * (1 + self.num_spec_tokens)
-            num_tokens = max(1, self.max_num_scheduled_tokens - decoding_tokens)
-            self._pacer.plan(self.running, num_tokens, self.now_ms())
 
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
         queue = super()._next_waiting_queue(take_async_kv)
@@ -148,13 +140,6 @@ class CodaScheduler(Scheduler):
                 queue.prepend_request(request)
                 self.counters["admissions_reordered"] += 1
         return queue
-
-    def _reserve_prefill_lookahead(self, request: Request, context: int, num_new: int) -> int:
-        """Relies on vLLM asking this last about each request's tokens, and skipping one with 0."""
-        if self._pacer and self.guard.is_sound:
-            with self.guard:
-                num_new = self._pacer.limit(request, context, num_new)
-        return int(super()._reserve_prefill_lookahead(request, context, num_new))
 
     def _usable_blocks(self) -> int:
         manager = self.kv_cache_manager
@@ -187,8 +172,6 @@ class CodaScheduler(Scheduler):
         self.sessions.finish(request.request_id)
         if self.frontier:
             self.frontier.remove(request.request_id)
-        if self._pacer:
-            self._pacer.remove(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
     def _claim_blocks(self, request: Request) -> None:
