@@ -32,7 +32,6 @@ SLO = Slo(ttft_s=0.25, ttft_ms_per_1k=125, tbt_ms=25)
 SLO_FLAGS = (
     f"--slo-ttft={SLO.ttft_s}",
     f"--slo-ttft-ms-per-1k={SLO.ttft_ms_per_1k}",
-    f"--slo-tbt-ms={SLO.tbt_ms}",
 )
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
 """An engine computes on one core, so that its front ends and the client have another."""
@@ -57,7 +56,6 @@ def policy(preset: str) -> Policy:
         PRESETS[preset],
         slo_ttft_ms=SLO.ttft_s * 1e3,
         slo_ttft_ms_per_1k=SLO.ttft_ms_per_1k,
-        slo_tbt_ms=SLO.tbt_ms,
     )
 
 
@@ -95,6 +93,7 @@ def replay(trace: Path, url: str, load: Load) -> dict[str, Any]:
         "max-context": load.max_context,
         "warmup": load.warmup_s,
         "duration": load.duration_s,
+        "slo-tbt-ms": SLO.tbt_ms,
     }
     words = [*SLO_FLAGS, *(f"--{name}={value}" for name, value in flags.items())]
     output = subprocess.check_output([*CODA, "bench", trace, f"--url={url}", "--json", *words])

@@ -55,14 +55,12 @@ class Policy:
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
-    patience: float = 2.5
+    patience: float = 2.3
     """Under `slo-first`, a late request yields for `max_wait_ms` plus this many mean waits."""
     hold_ms: float = 2_000
     """Under `slo-first`, late requests leave a session's room alone this far into a tool call."""
-    pacing: bool = False
     slo_ttft_ms: float = 1_000
     slo_ttft_ms_per_1k: float = 62.5
-    slo_tbt_ms: float = 100
 
     def ttft_ms(self, prompt_tokens: int) -> float:
         """The time to the first token that the SLO allows."""
@@ -86,6 +84,7 @@ PRESETS = {
     "paper": _PAPER,
     "coda": replace(
         _PAPER,
+        admission=Admission.SLO_FIRST,
         prefill_cost=PrefillCost.CONTEXT,
         reclaim=Reclaim.SESSION_AWARE,
         prefetch=True,

@@ -34,12 +34,13 @@ def test_capacity_is_the_last_load_at_which_simulate_meets_the_target(tmp_path):
 
 def test_an_slo_that_one_agent_misses_gives_no_capacity(tmp_path):
     report = tmp_path / "plan.html"
-    printed = coda("plan", *arguments(tmp_path), "--slo-tbt-ms=1", "--report", report)
+    printed = coda(
+        "plan", *arguments(tmp_path), "--slo-tbt-ms=1", "--slo-ttft=2", "--report", report
+    )
     assert printed.startswith("Capacity, simulated: 0 agents")
     assert "Even one agent misses the SLO" in printed
     command = (
-        "coda serve 'my model' --policy=coda --slo-ttft=1.0 --slo-ttft-ms-per-1k=62.5 "
-        "--slo-tbt-ms=1.0 "
+        "coda serve 'my model' --policy=coda --slo-ttft=2.0 --slo-ttft-ms-per-1k=62.5 "
         "--dram=4MiB --disk=kv-cache --disk-size=8MiB"
     )
     assert printed.splitlines()[-1] == command

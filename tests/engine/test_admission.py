@@ -193,13 +193,13 @@ def cache_state(rig):
     )
 
 
-def random_rounds(rig, seed, num_steps):
+def random_rounds(rig, seed, num_steps, arrivals=0.4):
     """Sessions that grow, shrink and share a prefix. Yields before each step."""
     rng, system = random.Random(seed), context("system", 3)
     contexts, busy = dict.fromkeys(range(12), system), {}
     for step in range(num_steps):
         session = rng.randrange(12)
-        if rng.random() < 0.4 and (session not in busy or busy[session] in rig.ended):
+        if rng.random() < arrivals and (session not in busy or busy[session] in rig.ended):
             hashes = contexts[session]
             if len(hashes) > 30 or rng.random() < 0.05:
                 hashes = system

@@ -99,8 +99,8 @@ def test_sessions_that_take_turns_keep_part_of_dram_where_lru_keeps_none(reclaim
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize("preset", ["paper", "coda"])
-def test_reclaim_only_reorders_free_blocks(preset, is_async):
+@pytest.mark.parametrize(("preset", "arrivals"), [("paper", 0.08), ("coda", 0.08), ("coda", 0.4)])
+def test_reclaim_only_reorders_free_blocks(preset, arrivals, is_async):
     rig = Rig(preset, gpu=64, dram=96, is_async=is_async)
     reclaim, pool, num_reordered = rig.scheduler.reclaim, rig.pool, 0
     reorder = reclaim._reorder
@@ -123,7 +123,7 @@ def test_reclaim_only_reorders_free_blocks(preset, is_async):
     reclaim._reorder = checked
     rig.play("a", context("system", 3))
     rig.play("b", context("system", 3))
-    for _ in random_rounds(rig, seed=2, num_steps=2000):
+    for _ in random_rounds(rig, seed=2, num_steps=2000, arrivals=arrivals):
         assert len(reclaim.ownership) <= 2 * 64
     rig.drain()
     assert num_reordered > 100

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -14,24 +15,6 @@ FAST = replace(
     COSTS, prefill=PrefillCosts(Curve((1,), (0.1,)), 0, 0), restore=Curve((1,), (0.002,))
 )
 either_scheduler = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
-
-
-def keep_returning(rig, sessions, blocks, until, *, output=30, max_steps=40_000):
-    """Each session sends its context again 100 ms after each answer. Returns the rounds played."""
-    latest, ended_ms, num_rounds = {}, {}, 0
-    for _ in range(max_steps):
-        if until():
-            return num_rounds
-        for session in sessions:
-            if session in latest and latest[session] in rig.ended[-len(sessions) - 1 :]:
-                ended_ms.setdefault(session, rig.clock.now_ms)
-            if session not in latest or rig.clock.now_ms - ended_ms.get(session, 1e18) >= 100:
-                ended_ms.pop(session, None)
-                num_rounds += 1
-                latest[session] = f"{session}@{rig.clock.now_ms}"
-                rig.add(latest[session], context(session, blocks), session=session, output=output)
-        rig.step()
-    return None
 
 
 def test_a_request_that_can_be_on_time_passes_one_that_is_late():
@@ -66,18 +49,20 @@ def test_a_late_request_leaves_the_room_of_a_session_in_a_tool_call(switches, to
 def test_a_cold_long_prompt_amid_endless_warm_rounds(preset, is_async):
     """Warm rounds pass it at first. Only `coda` saves memory up for it."""
     rig = Rig(preset, gpu=4000, dram=4000, costs=FAST, is_async=is_async)
-    rig.add("opener", context("opener", 300), output=90)  # Keeps the first rounds out of step.
-    sessions = ["a", "b", "c"]
-    for i, session in enumerate(sessions):
-        rig.add(session, context(session, 300), session=session, output=10 * i + 1)
-    rig.run_until(lambda: set(sessions) <= set(rig.admitted))
-    rig.add("cold", context("cold", 120_000 // BLOCK))
-    arrived_ms = rig.clock.now_ms
-
-    def started_or_a_minute():
-        return "cold" in rig.admitted or rig.clock.now_ms - arrived_ms > 60_000
-
-    num_passed = keep_returning(rig, sessions, 300, started_or_a_minute)
+    latest, arrived_ms = {}, None
+    for step in count():
+        # Three sessions take turns to return, so that two of them always run.
+        session = str(step // 10 % 3)
+        if step % 10 == 0 and (session not in latest or latest[session] in rig.ended):
+            latest[session] = f"warm {step}"
+            rig.add(latest[session], context(session, 300), session=session, output=26)
+        if step == 200:
+            rig.add("cold", context("cold", 120_000 // BLOCK))
+            arrived_ms, num_before = rig.clock.now_ms, len(rig.admitted)
+        rig.step()
+        if arrived_ms and ("cold" in rig.admitted or rig.clock.now_ms - arrived_ms > 60_000):
+            break
+    num_passed = len(rig.admitted) - num_before
     assert num_passed > 20
     assert ("cold" in rig.admitted) == (preset == "coda")
     if preset == "coda":
@@ -106,7 +91,7 @@ def test_holds_and_loads_yield_to_a_large_request(is_async):
 @either_scheduler
 @pytest.mark.parametrize("seed", range(3))
 def test_every_request_starts_within_the_bound_in_any_order_of_arrival(seed, is_async):
-    """A flood of small requests, on time and more than can be served, with large ones among them."""
+    """A flood of small requests that are on time, with large ones among them."""
     rng, arrived_ms = random.Random(seed), {}
     rig = Rig("coda", gpu=64, dram=128, disk=256, costs=FAST, is_async=is_async, max_wait_ms=2_000)
     rig.scheduler.gate._policy.mean_wait_ms = rng.choice([0, 1e9])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coda.errors import UserError
-from coda.traces.write import _write
+from coda.traces.write import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -84,7 +84,7 @@ class Page:
         self._parts.append(f'<img alt="{escape(title)}" src="data:image/svg+xml;base64,{data}">')
 
     def write(self, path: Path) -> None:
-        _write(path, "\n".join([*self._parts, "</html>\n"]).encode(errors="replace"))
+        write_whole(path, "\n".join([*self._parts, "</html>\n"]).encode(errors="replace"))
 
 
 def _element(tag: str, text: str) -> str:

@@ -55,19 +55,24 @@ class Switches:
 
 
 @dataclass(frozen=True)
-class SloFlags:
-    """What the `coda` preset aims for. `coda bench` judges by the same flags."""
+class TtftFlags:
+    """The part of the SLO that `slo-first` aims for. `coda bench` judges by the same flags."""
 
     slo_ttft: load.SloTtft = Policy().slo_ttft_ms / 1e3
     slo_ttft_ms_per_1k: load.SloTtftPer1k = Policy().slo_ttft_ms_per_1k
-    slo_tbt_ms: load.SloTbt = Policy().slo_tbt_ms
 
     def apply(self, policy: Policy) -> Policy:
-        given = _given(self)
-        return replace(policy, slo_ttft_ms=given.pop("slo_ttft") * 1e3, **given)
+        _given(self)
+        per_1k = self.slo_ttft_ms_per_1k
+        return replace(policy, slo_ttft_ms=self.slo_ttft * 1e3, slo_ttft_ms_per_1k=per_1k)
 
 
-def as_flags(*groups: Switches | SloFlags) -> list[str]:
+@dataclass(frozen=True)
+class SloFlags(TtftFlags):
+    slo_tbt_ms: load.SloTbt = 100.0
+
+
+def as_flags(*groups: Switches | TtftFlags) -> list[str]:
     """The groups again, for a worker's command line."""
     flags = []
     for name, value in (item for group in groups for item in _given(group).items()):
@@ -79,7 +84,8 @@ def as_flags(*groups: Switches | SloFlags) -> list[str]:
     return flags
 
 
-def _given(group: Switches | SloFlags) -> dict[str, Any]:
+def _given(group: Switches | TtftFlags) -> dict[str, Any]:
+    """The flags that were set. Refuses a number out of range."""
     given = {name: value for name, value in asdict(group).items() if value is not None}
     for name, value in given.items():
         is_divisor = name in ("tau_ms", "slo_tbt_ms")

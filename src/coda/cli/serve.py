@@ -10,7 +10,7 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
-    SloFlags,
+    TtftFlags,
     Switches,
     TierFlags,
     as_flags,
@@ -38,7 +38,7 @@ def serve(
     profile: ProfilePath = None,
     verbose: Annotated[bool, Option("--verbose", help="Show vLLM's log too.")] = False,
     front: GatewayFlags,
-    slo: SloFlags,
+    slo: TtftFlags,
     switches: Switches,
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""

@@ -6,7 +6,7 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
-    SloFlags,
+    TtftFlags,
     Switches,
     TierFlags,
     choose_model,
@@ -22,7 +22,7 @@ def worker(
     policy: PresetName = DEFAULT_PRESET,
     tiers: TierFlags,
     profile: ProfilePath = None,
-    slo: SloFlags,
+    slo: TtftFlags,
     switches: Switches,
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""

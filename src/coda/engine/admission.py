@@ -7,7 +7,7 @@ from typing import Protocol
 
 from vllm.v1.request import Request
 
-from coda.engine.frontier import Frontier
+from coda.engine.frontier import Frontier, waited_ms
 from coda.engine.sessions import Sessions
 from coda.policy.admission import FRONTIER, AdmissionPolicy, Candidate, FewestBlocks, TieredAging
 from coda.policy.slo_first import Contender, SloFirst
@@ -99,29 +99,21 @@ class SloGate:
 
     def on_admitted(self, request: Request, now_ms: float) -> None:
         if not request.num_preemptions:
-            self._policy.observe(max(0.0, now_ms - request.arrival_time * 1e3), request.num_tokens)
+            self._policy.observe(waited_ms(request, now_ms), request.num_tokens)
 
     def _contenders(
         self, requests: list[Request], needs: list[int], now_ms: float
     ) -> list[Contender]:
-        waits = [max(0.0, now_ms - request.arrival_time * 1e3) for request in requests]
-        left = [
-            self._settings.ttft_ms(request.num_prompt_tokens) - wait_ms
-            for request, wait_ms in zip(requests, waits, strict=True)
-        ]
-        young = (request for request, left_ms in zip(requests, left, strict=True) if left_ms >= 0)
-        priced = self._frontier.candidates(young, now_ms)
-        return [
-            Contender(
-                name,
-                wait_ms,
-                request.num_tokens,
-                need,
-                left_ms - priced[name].cost_ms if name in priced else -1,
+        contenders, cost = [], self._frontier.cost()
+        for request, num_blocks in zip(requests, needs, strict=True):
+            wait_ms, num_tokens = waited_ms(request, now_ms), request.num_tokens
+            slack_ms = self._settings.ttft_ms(request.num_prompt_tokens) - wait_ms
+            if slack_ms >= 0:  # The others are late at any cost.
+                slack_ms -= cost(num_tokens, self._frontier.usable_prefix(request))
+            contenders.append(
+                Contender(request.request_id, wait_ms, num_tokens, num_blocks, slack_ms)
             )
-            for request, wait_ms, need, left_ms in zip(requests, waits, needs, left, strict=True)
-            for name in [request.request_id]
-        ]
+        return contenders
 
     def _held(self, now_ms: float) -> tuple[int, float]:
         """The blocks that sessions in their first moments of a tool call will want back, and when

@@ -23,6 +23,10 @@ class Pricing(NamedTuple):
     with_context: bool
 
 
+def waited_ms(request: Request, now_ms: float) -> float:
+    return max(0.0, now_ms - float(request.arrival_time) * 1e3)
+
+
 class Frontier:
     """Every method is read-only towards vLLM."""
 
@@ -45,6 +49,13 @@ class Frontier:
             request.block_hashes, request.get_max_cache_hit_length(), seen.prefix
         )
         return seen.prefix
+
+    def usable_prefix(self, request: Request) -> Prefix:
+        """Without a part on disk that the request is to recompute."""
+        prefix, disk = self.prefix(request), self._tiers and self._tiers.disk
+        if prefix.disk and disk and disk.is_declined(request.request_id):
+            return prefix._replace(disk=0)
+        return prefix
 
     def num_blocks_needed(self, request: Request) -> int:
         """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
@@ -72,16 +83,13 @@ class Frontier:
         )
 
     def candidates(self, requests: Iterable[Request], now_ms: float) -> dict[str, Candidate]:
-        cost, disk = self.cost(), self._tiers and self._tiers.disk
-        candidates = {}
+        cost, candidates = self.cost(), {}
         for request in requests:
             request_id, num_tokens = request.request_id, request.num_tokens
-            prefix = self.prefix(request)
-            if prefix.disk and disk and disk.is_declined(request_id):
-                prefix = prefix._replace(disk=0)
+            prefix = self.usable_prefix(request)
             candidates[request_id] = Candidate(
                 request_id,
-                wait_ms=max(0.0, now_ms - request.arrival_time * 1e3),
+                wait_ms=waited_ms(request, now_ms),
                 cost_ms=cost(num_tokens, prefix),
                 num_new_blocks=-((prefix.gpu - num_tokens) // self._block_size),
             )

@@ -143,9 +143,9 @@ class CodaScheduler(Scheduler):
 
     def _usable_blocks(self) -> int:
         manager = self.kv_cache_manager
-        spoken_for = self._inflight_prefill_reserved_blocks() + self._spec_decode_step_blocks
+        spoken_for = self._inflight_prefill_reserved_blocks()
         if self.running:
-            spoken_for += manager.watermark_blocks
+            spoken_for += manager.watermark_blocks + self._spec_decode_step_blocks
         return int(manager.block_pool.get_num_free_blocks() - spoken_for)
 
     def _on_arrival(self, request: Request) -> None:

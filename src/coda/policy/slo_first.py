@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 MEAN_WAIT_REQUESTS = 100
 """The mean wait follows about this many of the latest admissions."""
-MAX_PATIENCE_MS = 170_000
+MAX_PATIENCE_MS = 185_000
 """Leaves time to gather memory and to prefill before clients resend, at 300 s."""
 
 
@@ -29,21 +29,20 @@ class Contender(NamedTuple):
 
 @dataclass(slots=True)
 class SloFirst:
-    min_patience_ms: float = 20_000
-    patience_factor: float = 2.5
+    min_patience_ms: float
+    patience_factor: float
     mean_wait_ms: float = 0
     mean_tokens: float = 0
-    alpha: float = 0
-    cap: float = MAX_PATIENCE_MS
 
     def patience_ms(self, c: Contender) -> float:
         """How long a late request yields to others.
 
-        The mean wait is about the same in any order, so this tracks what FIFO would have cost.
+        The mean wait is about the same in any order, so it tracks what FIFO would have cost. A
+        context twice as long waits twice as long: it takes the room of two, and decodes as dearly.
         """
         size = c.num_tokens / (self.mean_tokens or c.num_tokens)
-        grown_ms = self.patience_factor * self.mean_wait_ms * size**self.alpha
-        return max(self.min_patience_ms, min(self.min_patience_ms + grown_ms, self.cap))
+        patience_ms = self.min_patience_ms + self.patience_factor * self.mean_wait_ms * size
+        return max(self.min_patience_ms, min(patience_ms, MAX_PATIENCE_MS))
 
     def choose(self, waiting: Sequence[Contender], usable: int, held: int) -> Contender | None:
         """`held` of the `usable` blocks are kept for sessions that are about to return."""
@@ -60,6 +59,5 @@ class SloFirst:
     def observe(self, wait_ms: float, num_tokens: int) -> None:
         """Call for each request that is admitted."""
         self.mean_wait_ms += (wait_ms - self.mean_wait_ms) / MEAN_WAIT_REQUESTS
-        self.mean_tokens += (
-            (num_tokens - self.mean_tokens) / MEAN_WAIT_REQUESTS if self.mean_tokens else num_tokens
-        )
+        self.mean_tokens = self.mean_tokens or num_tokens
+        self.mean_tokens += (num_tokens - self.mean_tokens) / MEAN_WAIT_REQUESTS

@@ -19,7 +19,7 @@ PLOT_FORMATS = ("png", "svg", "pdf")
 
 def write_trace(sessions: Iterable[Session], path: Path) -> None:
     data = b"".join(encode(sessions))
-    _write(path, gzip.compress(data, 6, mtime=0) if path.suffix.lower() == ".gz" else data)
+    write_whole(path, gzip.compress(data, 6, mtime=0) if path.suffix.lower() == ".gz" else data)
 
 
 def write_plots(sessions: Sequence[Session], path: Path) -> None:
@@ -42,10 +42,10 @@ def write_plots(sessions: Sequence[Session], path: Path) -> None:
     figure.supylabel("Share at or below")
     image = io.BytesIO()
     figure.savefig(image, format=kind)
-    _write(path, image.getvalue())
+    write_whole(path, image.getvalue())
 
 
-def _write(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes) -> None:
     target = path.resolve()
     partial = target.parent / f".coda-{os.getpid()}.partial"
     try:

@@ -1,0 +1,165 @@
+"""`coda` beside every other preset, simulated: `python -m benchmarks.policies [EXPERIMENT]...`.
+
+loads       the reference load at 8 to 24 agents, three seeds (10 minutes); `--plot FILE` draws it
+ablation    `coda` without each of its levers, at 16 and 24 agents
+elsewhere   `coda` over `paper` at 24 agents, in conditions that it was not tuned on
+capacity    the most agents that four workers serve within the SLO
+
+Every preset is charged the same attention time, so a gain is scheduling's alone.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from benchmarks.simulations import SEEDS, TRACE, real_sessions, reference, results, table
+from coda.bench.metrics import Slo
+from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim
+from coda.sim import DEFAULT_SETUP
+from coda.sim.batch import Case
+from coda.sim.capacity import find_capacity
+from coda.sim.setups import named, with_tiers
+from coda.traces.generate import generate
+
+AGENTS = (8, 12, 16, 24)
+COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
+"""With one worker, `smetric` is `vllm`."""
+A100 = named(DEFAULT_SETUP)
+
+
+def policy(name, **switches):
+    return replace(PRESETS[name], attention=Attention.WHOLE, **switches)
+
+
+def with_progress(sessions, case):
+    """The result, and the slowest agent's output over the mean agent's."""
+    from coda.sim.run import Simulation
+
+    simulation = Simulation(sessions, case.load, case.setup, case.policy, case.num_workers)
+    result, tokens = simulation.run(case.slo), {}
+    for round_ in simulation.rounds:
+        tokens[round_.agent] = tokens.get(round_.agent, 0) + round_.record.window_tokens
+    return result, min(tokens.values()) / fmean(tokens.values())
+
+
+def figures(sessions, groups):
+    """For each list of cases: the means over its seeds, but the worst wait and progress."""
+    cases = [case for group in groups.values() for case in group]
+    answers, summaries = iter(results(sessions, cases, with_progress)), {}
+    for name, group in groups.items():
+        runs, progress = zip(*(next(answers) for _ in group), strict=True)
+        summaries[name] = {
+            "SLO tokens/s": fmean(r.slo_tps for r in runs),
+            "Output tokens/s": fmean(r.output_tps for r in runs),
+            "Within SLO, %": fmean(100 * r.slo_attainment for r in runs),
+            "TTFT p95, s": fmean(r.ttft_s.p95 for r in runs),
+            "Longest wait, s": max(r.longest_wait_s for r in runs),
+            "Slowest agent, % of mean": 100 * min(progress),
+        }
+    return summaries
+
+
+def show(labels, summaries):
+    rows = [[*key, *summary.values()] for key, summary in summaries.items()]
+    table([*labels, *next(iter(summaries.values()))], rows)
+
+
+def loads(args):
+    groups = {
+        (agents, name): [Case(reference(agents, seed), A100, policy(name)) for seed in SEEDS]
+        for agents in AGENTS
+        for name in COMPARED
+    }
+    summaries = figures(real_sessions(args.trace), groups)
+    show(["Agents", "Preset"], summaries)
+    ours, theirs = (
+        geometric_mean(summaries[agents, name]["SLO tokens/s"] for agents in (16, 24))
+        for name in ("coda", "paper")
+    )
+    print(f"SLO throughput over 16 and 24 agents: {ours / theirs:.2f} times `paper`'s.\n")
+    if args.plot:
+        plot(summaries, args.plot)
+
+
+def plot(summaries, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    titles = ("SLO tokens/s", "Longest wait, s", "Within SLO, %")
+    panels = figure.subplots(1, len(titles))
+    for panel, title in zip(panels, titles, strict=True):
+        for name in COMPARED:
+            values = [summaries[agents, name][title] for agents in AGENTS]
+            panel.plot(AGENTS, values, "o-", label=name, linewidth=3 if name == "coda" else 1.2)
+        panel.set(title=title, xlabel="Agents", xticks=AGENTS)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].legend(frameon=False, fontsize=8)
+    panels[1].set_yscale("log")
+    panels[2].axhline(90, color="gray", linestyle=":")
+    panels[2].annotate("capacity: 90%", (AGENTS[-1], 91), ha="right", color="gray")
+    figure.suptitle("Simulated: one A100 serving Qwen3-Coder-30B to real agent sessions")
+    figure.savefig(path, dpi=110)
+
+
+def ablation(args):
+    levers = {
+        "nothing": {},
+        "SLO-first admission": {"admission": Admission.TIERED_AGING},
+        "holds": {"hold_ms": 0},
+        "patience beyond 20 s": {"patience": 0},
+        "the context's cost": {"prefill_cost": PrefillCost.TOKENS},
+        "session-aware tiers, prefetch": {"reclaim": Reclaim.TOOL_AWARE, "prefetch": False},
+    }
+    groups = {
+        (agents, lever): [Case(reference(agents), A100, policy("coda", **switches))]
+        for agents in (16, 24)
+        for lever, switches in levers.items()
+    }
+    show(["Agents", "Without"], figures(real_sessions(args.trace), groups))
+
+
+def elsewhere(args):
+    real, base = real_sessions(args.trace), Case(reference(24, seed=3), A100, policy("coda"))
+    [(served, _)] = results(real, [base], with_progress)
+    arrivals = replace(base.load, agents=None, rate=round(served.request_rps, 2))
+    h100 = named("h100-qwen3-30b")
+    as_crowded = round(24 * h100.capacity.gpu_bytes / A100.capacity.gpu_bytes)
+    conditions = {
+        "Other sessions (seed 3)": base,
+        "No disk": replace(base, setup=with_tiers(A100, 1, None, 0)),
+        f"Open arrivals, {arrivals.rate} a second": replace(base, load=arrivals),
+        "SLO halved": replace(base, slo=Slo(0.5, 31.25, 50)),
+        "SLO doubled": replace(base, slo=Slo(2, 125, 200)),
+        f"H100, {as_crowded} agents": replace(base, setup=h100, load=reference(as_crowded, 3)),
+    }
+    rows = []
+    for sessions, each in ((real, conditions), (generate(), {"Generated sessions": base})):
+        cases = [replace(c, policy=policy(n)) for c in each.values() for n in ("coda", "paper")]
+        tps = iter(result.slo_tps for result, _ in results(sessions, cases, with_progress))
+        for name, ours, theirs in zip(each, tps, tps, strict=False):
+            rows.append([name, ours, theirs, ours / theirs if theirs else "-"])
+    table(["SLO tokens/s", "`coda`", "`paper`", "Ratio"], rows)
+
+
+def capacity(args):
+    names, load = args.policy or list(PRESETS), reference(36, duration_s=1200)
+    cases = [Case(load, A100, policy(name), num_workers=4) for name in names]
+    found = results(real_sessions(args.trace), cases, find_capacity)
+    rows = [
+        [name, f.agents, ", ".join(f"{r.load.agents}: {r.slo_attainment:.1%}" for r in f.runs)]
+        for name, f in zip(names, found, strict=True)
+    ]
+    table(["Preset", "Agents", "Within SLO, by agents tried"], rows)
+
+
+if __name__ == "__main__":
+    experiments = {run.__name__: run for run in (loads, ablation, elsewhere, capacity)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("experiments", nargs="*", default=list(experiments))
+    parser.add_argument("--trace", type=Path, default=TRACE)
+    parser.add_argument("--policy", action="append", help="For capacity: only these presets.")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    for experiment in arguments.experiments:
+        experiments[experiment](arguments)
