@@ -10,9 +10,9 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
-    TtftFlags,
     Switches,
     TierFlags,
+    TtftFlags,
     as_flags,
     choose_model,
 )

@@ -6,9 +6,9 @@ from coda.cli.engine_flags import (
     ModelAndFlags,
     PresetName,
     ProfilePath,
-    TtftFlags,
     Switches,
     TierFlags,
+    TtftFlags,
     choose_model,
 )
 from coda.cli.groups import with_groups
