@@ -160,6 +160,18 @@ def test_a_disk_slower_than_prefill_is_not_read(rig):
     assert rig.jobs["returning"].hit_tokens == {"gpu": 0}
 
 
+def test_a_hit_on_disk_waits_while_transfers_pin_all_of_dram(rig):
+    rig = rig("vllm", gpu=128, dram=40, disk=256)
+    for name in "ab":
+        for _ in range(2):  # One round writes at most half of DRAM.
+            rig.play(name, context(name, 40))
+    rig.forget(dram=True)
+    for name in "ab":
+        rig.add(name, context(name, 40))
+    rig.drain()
+    assert [rig.jobs[name].hit_tokens.get("disk") for name in "ab"] == [40 * BLOCK] * 2
+
+
 def test_decode_rows_come_in_order_of_length(rig):
     rig = rig("paper", admission="fifo")
     for name, size in (("c", 9), ("a", 2), ("b", 5)):

@@ -56,24 +56,31 @@ def tiny_flags(num_tokens):
 
 
 def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tmp_path):
-    def three_rounds(engine):
-        prompts, outputs = [tokens(64, "system") + tokens(40 * i + 99, i) for i in range(16)], []
-        params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
-        for round_ in range(3):
-            outputs.append(run(engine, prompts, params))
-            answers = token_ids(outputs[-1])
-            prompts = [p + a + tokens(9, round_) for p, a in zip(prompts, answers, strict=True)]
-        return outputs
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=2)
 
+    def until_a_tie(output):
+        """Rounding, which depends on the batch, may settle a near tie either way."""
+        ranked = [sorted(x.logprob for x in step.values()) for step in output.outputs[0].logprobs]
+        end = next((i for i, (second, best) in enumerate(ranked) if best - second < 1e-3), None)
+        return token_ids([output])[0][:end]
+
+    prompts, rounds = [tokens(64, "system") + tokens(40 * i + 99, i) for i in range(16)], []
     with start_engine(tiny_model, *tiny_flags(32_000), policy=PRESETS["vllm"]) as engine:
-        expected = [token_ids(outputs) for outputs in three_rounds(engine)]
+        for round_ in range(3):
+            outputs = run(engine, prompts, params)
+            rounds.append((prompts, [until_a_tie(output) for output in outputs]))
+            answers = token_ids(outputs)
+            prompts = [p + a + tokens(9, round_) for p, a in zip(prompts, answers, strict=True)]
+    assert sum(len(answer) for _, answers in rounds for answer in answers) > 1600
+
     tiers = {"dram": 4096 * kv_bytes_per_token(), "disk": tmp_path, "disk_bytes": 64 * MIB}
     with start_engine(tiny_model, *tiny_flags(2048), **tiers) as engine:
-        rounds = three_rounds(engine)
+        for prompts, expected in rounds:
+            outputs = run(engine, prompts, params)
+            answers = zip(token_ids(outputs), expected, strict=True)
+            assert [answer[: len(known)] for answer, known in answers] == expected
         assert scheduler_of(engine).guard.is_sound
-    assert [token_ids(outputs) for outputs in rounds] == expected
-    last = rounds[-1]
-    assert sum(o.num_cached_tokens for o in last) > 0.6 * sum(len(o.prompt_token_ids) for o in last)
+    assert sum(output.num_cached_tokens for output in outputs) > 0.6 * sum(map(len, prompts))
 
 
 class TestDiskTier:

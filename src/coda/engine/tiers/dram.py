@@ -17,6 +17,10 @@ class DramOrder(LRUCachePolicy):
     slots: SlotTable | None = None
     _followed: tuple[Sessions, Ownership] | None = None
 
+    def has_room(self) -> bool:
+        """False while transfers pin every chunk."""
+        return bool(self._evictable) or len(self.chunks) < self.cache_capacity
+
     def follow(self, sessions: Sessions) -> None:
         self._followed = sessions, sessions.track()
 

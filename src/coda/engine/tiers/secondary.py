@@ -59,6 +59,7 @@ class _LowerTier(SecondaryTierManager):
     """Only the scheduler's thread calls it. `store` is set once the engine's identity is known."""
 
     store: Store
+    dram_has_room: Callable[[], bool]
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -94,7 +95,10 @@ class _LowerTier(SecondaryTierManager):
             return LookupResult.MISS
         # A prefix longer than the DRAM tier would evict its own head on the way up.
         fits = (req_context.get_offload_key_position(key) or 0) <= self._max_tokens
-        return LookupResult.HIT if fits and key in self.store else LookupResult.MISS
+        if not (fits and key in self.store):
+            return LookupResult.MISS
+        # vLLM would turn a hit that it cannot promote into a miss. The pins end with the transfers.
+        return LookupResult.HIT if self.dram_has_room() else LookupResult.RETRY
 
     def submit_load(self, job: TransferJob) -> None:
         if state := self._requests.get(job.req_context.req_id):

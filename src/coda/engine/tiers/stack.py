@@ -26,6 +26,8 @@ class Tiers:
         self.dram: DramOrder = manager.primary_tier._policy
         self._region = manager.primary_tier._mmap_region
         tiers = manager.secondary_tiers
+        for tier in tiers:
+            tier.dram_has_room = self.dram.has_room
         self.peers = next((tier for tier in tiers if isinstance(tier, PeerTier)), None)
         self.disk = next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
         self._groups = self._offloading.config.kv_group_configs
