@@ -59,7 +59,7 @@ def write_through_cost(profiler, engine):
     def decode_s(stores):
         extra = None if stores else {"kv_transfer_params": {"max_offload_tokens": 0}}
         params = SamplingParams(temperature=0, max_tokens=STEPS, ignore_eos=True, extra_args=extra)
-        for row in range(ROWS):  # Each row fills a block of 128 tokens for every 128 steps or less.
+        for row in range(ROWS):  # Each fills a block of 128 in 64 steps: twice the usual rate.
             prompt = {"prompt_token_ids": profiler._tokens(120 - 8 * row)}
             engine.add_request(f"{time.time_ns()}", prompt, params)
         engine.step()
