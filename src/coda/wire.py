@@ -6,6 +6,7 @@ Readers ignore unknown fields and later fields have defaults, so versions can be
 import msgspec
 
 WIRE_VERSION = 1
+"""Grows only with a change that an older reader would misread. New fields leave it alone."""
 
 SESSION_HEADER = "X-Session-ID"
 """The session's key, set by the gateway. vLLM carries it to the scheduler."""
@@ -19,6 +20,9 @@ MAX_TOOL_NAME_CHARS = 128
 WORKER_KEY_VARIABLE = "CODA_WORKER_KEY"
 """Where set, a worker demands this Bearer key on every route but `/health`."""
 
+ADMIN_KEY_VARIABLE = "CODA_ADMIN_KEY"
+"""The Bearer key of the routes that change a running server. Without it they are off."""
+
 LOG_MARK = "[coda]"
 """Sets Coda's lines apart from vLLM's in a worker's log."""
 
@@ -27,6 +31,15 @@ SNAPSHOT_PATH = "/coda/snapshot"
 ROUND_ENDS_PATH = "/coda/round-ends"
 """POST: a list of `RoundEnd`."""
 MAX_ROUND_ENDS = 1024
+POLICY_PATH = "/coda/policy"
+"""With the administrator's key. GET: a `Status`. POST: a `Switch`, answered with a `Status`."""
+
+# A worker's modes. They are plain strings, so that a reader survives one that it does not know.
+ACTIVE = "active"
+OBSERVING = "observing"
+"""Every decision is vLLM's own, and Coda counts where it would have differed."""
+STEPPED_ASIDE = "stepped-aside"
+"""A policy has failed. The worker serves as stock vLLM until it is restarted."""
 
 
 class Residency(msgspec.Struct, frozen=True, array_like=True):
@@ -39,6 +52,15 @@ class Residency(msgspec.Struct, frozen=True, array_like=True):
     @property
     def num_tokens(self) -> int:
         return self.gpu_tokens + self.dram_tokens + self.disk_tokens
+
+
+class TierUsage(msgspec.Struct, frozen=True):
+    used_bytes: int = 0
+    capacity_bytes: int = 0
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """Why a request waited."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
@@ -56,6 +78,17 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     decode_lengths: list[int] = []
     sessions: dict[str, Residency] = {}
     """The most recently active sessions that have any prefix left, by session key."""
+    coda_version: str = ""
+    preset: str = ""
+    mode: str = ACTIVE
+    host: str = ""
+    """Equal for workers that share shared memory, and so can read each other's DRAM and disk."""
+    tiers: dict[str, TierUsage] = {}
+    """Of `gpu`, `dram` and `disk`, those that it has. A host's workers report the same disk."""
+    waits: list[Wait] = []
+    """Of the requests admitted most recently."""
+    observed: dict[str, int] = {}
+    """While observing: by kind, the decisions seen and those that Coda would have changed."""
 
 
 class RoundEnd(msgspec.Struct, frozen=True):
@@ -63,3 +96,21 @@ class RoundEnd(msgspec.Struct, frozen=True):
 
     session: str
     tools: list[str] = []
+
+
+class Switch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What is left out stays as it is. An unknown field is refused: it would not be obeyed."""
+
+    preset: str | None = None
+    observe: bool | None = None
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    coda_version: str = ""
+    preset: str = ""
+    mode: str = ACTIVE
+    mechanisms: dict[str, str] = {}
+    """What is in force for `admission`, `reclaim`, `prefetch`, `attention` and `tiers`."""
+    notes: list[str] = []
+    """What has fallen back, or needs a restart, and why."""
+    observed: dict[str, int] = {}
