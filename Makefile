@@ -3,13 +3,16 @@ BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 SYNCED := .venv/.synced
 
-.PHONY: serve test test-clients lint lock
+.PHONY: serve test test-slow test-clients lint lock
 
 serve: $(SYNCED)
 	exec $(BIN)/coda serve $(ARGS)
 
 test: $(SYNCED)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(SYNCED)
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-clients: $(SYNCED)
 	$(BIN)/pytest -m clients $(ARGS)
