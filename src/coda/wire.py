@@ -31,6 +31,7 @@ SNAPSHOT_PATH = "/coda/snapshot"
 ROUND_ENDS_PATH = "/coda/round-ends"
 """POST: a list of `RoundEnd`."""
 MAX_ROUND_ENDS = 1024
+MAX_REQUEST_ID_CHARS = 192
 POLICY_PATH = "/coda/policy"
 """With the administrator's key. GET: a `Status`. POST: a `Switch`, answered with a `Status`."""
 
@@ -59,8 +60,19 @@ class TierUsage(msgspec.Struct, frozen=True):
     capacity_bytes: int = 0
 
 
-class Wait(msgspec.Struct, frozen=True):
-    """Why a request waited."""
+class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a request's time on the worker has gone, up to its first token."""
+
+    request: str = ""
+    """vLLM's id for it, cut to `MAX_REQUEST_ID_CHARS`."""
+    session: str = ""
+    spent_ms: dict[str, int] = {}
+    """By cause: `intake`, `busy`, `memory`, `order`, `loading` and, once admitted, `prefill`."""
+    cause: str = ""
+    """What it is waiting for now. Empty once it has its first token, or has ended."""
+    prompt_tokens: int = 0
+    reused_tokens: dict[str, int] = {}
+    """By where they lay: `gpu`, `dram`, `disk` or `other`."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
@@ -86,7 +98,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     tiers: dict[str, TierUsage] = {}
     """Of `gpu`, `dram` and `disk`, those that it has. A host's workers report the same disk."""
     waits: list[Wait] = []
-    """Of the requests admitted most recently."""
+    """Of the requests that have waited longest so far, and of those whose wait has just ended."""
     observed: dict[str, int] = {}
     """While observing: by kind, the decisions seen and those that Coda would have changed."""
 
