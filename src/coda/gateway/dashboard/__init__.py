@@ -1,0 +1,1 @@
+"""The live page at `/dashboard`, and what it is drawn from."""

@@ -1,0 +1,146 @@
+"""The dashboard's routes.
+
+The page's files hold no data and need no key. The page sends the key in a header and there is no
+cookie, so another site's request carries no authority.
+"""
+
+import asyncio
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from functools import partial
+from importlib.resources import files
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from coda.gateway.access import Access, Caller
+from coda.gateway.dashboard import views
+from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
+from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
+from coda.gateway.protocols import ApiError
+
+if TYPE_CHECKING:
+    from coda.gateway.server import Gateway
+
+PATH = "/dashboard"
+DRAIN_PATH = "/admin/drain"
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+@contextlib.contextmanager
+def mounted(gateway: "Gateway") -> Iterator[None]:
+    """Enter this on the gateway's loop, before it takes its first request."""
+    dashboard = _Dashboard(gateway)
+    for file in (files(__package__) / "static").iterdir():
+        if content_type := _TYPES.get(file.name.rpartition(".")[2]):
+            path = PATH if file.name == "index.html" else f"{PATH}/{file.name}"
+            handler = partial(_send_file, file.read_bytes(), content_type)
+            gateway.mount("GET", path, handler, Access.PUBLIC)
+    gateway.mount("GET", f"{PATH}/", _drop_slash, Access.PUBLIC)
+    gateway.mount("GET", f"{PATH}/state", dashboard.state, Access.USER)
+    gateway.mount("GET", f"{PATH}/request", dashboard.request, Access.USER)
+    for method in ("POST", "DELETE"):
+        gateway.mount(method, DRAIN_PATH, dashboard.drain, Access.ADMIN)
+    sampling = asyncio.create_task(dashboard.sample())
+    try:
+        yield
+    finally:
+        sampling.cancel()
+
+
+class _Dashboard:
+    def __init__(self, gateway: "Gateway") -> None:
+        self._gateway, self._slo = gateway, gateway.scores.slo
+        self._journal = Journal()
+        self._trends = Trends(gateway.scores, gateway.workers)
+        gateway.observers.append(self._journal)
+
+    async def sample(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_S)
+            self._trends.sample()
+
+    async def state(self, request: web.BaseRequest, caller: Caller) -> web.Response:
+        trend_s = _whole_number(request, "trend_s", 900, HISTORY_S)
+        timeline_s = _whole_number(request, "timeline_s", 120, HISTORY_S)
+        entries, found = list(self._visible(caller)), None
+        if text := request.query.get("find"):
+            entries = [entry for entry in entries if views.matches(entry, text)]
+            found = next((e.serial for e in entries if e.round.request_id == text), None)
+        self._gateway.scores.catch_up()
+        now, slo, trends, workers = time.monotonic(), self._slo, self._trends, self._gateway.workers
+        history = [figures for figures in trends.history if figures.at >= now - trend_s]
+        return _json(
+            {
+                "now": now,
+                "user": caller.name,
+                "is_admin": caller.is_admin,
+                "sees_all": caller.is_admin or not self._gateway.config.has_keys,
+                "slo": [slo.slo_ttft_ms, slo.slo_ttft_ms_per_1k, slo.slo_tbt_ms],
+                "history": [figures._asdict() for figures in (*history, trends.of_fleet(now))],
+                "policies": views.policies(workers, trends, now),
+                "workers": [views.worker_row(worker, trends, now) for worker in workers],
+                "sessions": views.sessions(entries, slo, now, timeline_s),
+                "found": found,
+            }
+        )
+
+    async def request(self, request: web.BaseRequest, caller: Caller) -> web.Response:
+        serial = _whole_number(request, "serial", 0, 10**15)
+        for entry in self._visible(caller):
+            if entry.serial == serial:
+                return _json(views.request(entry, self._slo, time.monotonic()))
+        raise ApiError(404, f"No such request. The gateway remembers the last {MAX_ENDED:,}.")
+
+    async def drain(self, request: web.BaseRequest, caller: Caller) -> web.Response:
+        """POST drains the worker, and DELETE puts it back."""
+        pool = self._gateway.pool
+        worker = pool.find(request.query.get("worker", ""))
+        if worker is None:
+            raise ApiError(404, "No such worker. Name one by its URL, as ?worker=URL.")
+        url = worker.link.url
+        (pool.drain if request.method == "POST" else pool.undrain)(url)
+        return _json(
+            {"worker": url, "draining": worker.is_draining, "open_requests": len(worker.tickets)}
+        )
+
+    def _visible(self, caller: Caller) -> Iterator[Entry]:
+        if caller.is_admin or not self._gateway.config.has_keys:
+            return iter(self._journal)
+        return (entry for entry in self._journal if entry.round.user_id == caller.id)
+
+
+def _whole_number(request: web.BaseRequest, name: str, default: int, most: int) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := int(request.query.get(name, default))) <= most:
+            return value
+    raise ApiError(400, f"{name} must be a whole number from 0 to {most}.")
+
+
+def _json(value: object) -> web.Response:
+    # Unlike msgspec, this survives a name that is not valid Unicode.
+    return web.json_response(text=json.dumps(value, separators=(",", ":")), headers=_HEADERS)
+
+
+async def _send_file(
+    body: bytes, content_type: str, request: web.BaseRequest, caller: Caller
+) -> web.Response:
+    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
+
+
+async def _drop_slash(request: web.BaseRequest, caller: Caller) -> web.Response:
+    """The page's links are relative, so that it also works under a proxy's prefix."""
+    return web.Response(status=308, headers={"Location": f"..{PATH}"})
