@@ -86,4 +86,4 @@ def test_mistakes_are_named(flags, cause, monkeypatch):
 
 def test_defaults_are_the_gateways_and_the_switch_overrides_the_preset():
     config = GatewayFlags(routing=Routing.SESSION).config(Routing.ROUND_ROBIN)
-    assert config == GatewayConfig(routing=Routing.SESSION, api_keys=[])
+    assert config == GatewayConfig(routing=Routing.SESSION)

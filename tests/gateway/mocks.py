@@ -18,7 +18,13 @@ from coda.gateway.config import GatewayConfig, Timing
 from coda.gateway.server import serve
 from tests.gateway.answers import CHAT, MESSAGES, RESPONSES, Turn
 
-QUICK = Timing(probe_interval_s=0.05, snapshot_interval_s=0.02, drain_timeout_s=0)
+QUICK = Timing(
+    probe_interval_s=0.05,
+    snapshot_interval_s=0.02,
+    drain_timeout_s=0,
+    reload_interval_s=0.02,
+    dns_interval_s=0.02,
+)
 TOOLS = [{"type": "function", "name": "bash"}]
 TRIAL_PROMPT = "1"
 
@@ -99,7 +105,11 @@ class MockWorker:
     snapshot: dict | None = None
     script: object = Seen.answer
     port: int = 0
+    host: str = "127.0.0.1"
     window: int = 131_072
+    models: list | None = field(default_factory=lambda: ["mock"])
+    """Names, or whole cards. None answers 404."""
+    tls: object = None
     health: int = 200
     is_frozen: bool = False
     metrics: object = None
@@ -110,18 +120,22 @@ class MockWorker:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http{'s' * bool(self.tls)}://{self.host}:{self.port}"
 
     @property
     def num_open(self):
         return sum(seen.is_open for seen in self.seen)
+
+    def sibling(self, host):
+        """Another worker on the same port, as pods have."""
+        return MockWorker(host=host, port=self.port)
 
     async def start(self):
         self._boot_id = uuid.uuid4().hex
         self._server = web.Server(self._handle, handler_cancellation=True)
         loop = asyncio.get_running_loop()
         self._listener = await loop.create_server(
-            self._server, "127.0.0.1", self.port, backlog=4096
+            self._server, self.host, self.port, backlog=4096, ssl=self.tls
         )
         self.port = self._listener.sockets[0].getsockname()[1]
 
@@ -156,11 +170,12 @@ class MockWorker:
         if request.path == wire.ROUND_ENDS_PATH and is_coda:
             self.round_ends += msgspec.json.decode(body, type=list[wire.RoundEnd])
             return web.Response(status=204)
-        if request.path == "/v1/models":
-            return web.json_response({"data": [{"id": "mock", "max_model_len": self.window}]})
+        if request.path == "/v1/models" and self.models is not None:
+            cards = [{"id": m} if isinstance(m, str) else m for m in self.models]
+            return web.json_response({"data": [{"max_model_len": self.window} | c for c in cards]})
         if request.path == "/v1/messages/count_tokens":
             return web.json_response({"input_tokens": len(body) // 4})
-        if request.path in ("/metrics", wire.SNAPSHOT_PATH):
+        if request.path in ("/metrics", "/v1/models", wire.SNAPSHOT_PATH):
             return web.json_response({"detail": "Not Found"}, status=404)
         seen = Seen(request, body, self)
         self.seen.append(seen)
@@ -219,25 +234,37 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def rig_of(workers=2, *, timing=None, **config):
-    """`workers` is a number of plain vLLM servers, or a list. `timing` holds changes to QUICK."""
+async def running(workers):
+    """`workers` is a number of plain vLLM servers, or a list."""
     if isinstance(workers, int):
         workers = [MockWorker() for _ in range(workers)]
     async with contextlib.AsyncExitStack() as stack:
         for worker in workers:
             await worker.start()
             stack.push_async_callback(worker.kill)
-        urls = [worker.url for worker in workers]
-        timing = replace(QUICK, **(timing or {}))
-        gateway = await stack.enter_async_context(
-            serve(GatewayConfig(workers=urls, port=0, timing=timing, **config))
-        )
-        client = aiohttp.ClientSession(
+        yield workers
+
+
+@contextlib.asynccontextmanager
+async def gateway_before(mocks, *, timing=None, **config):
+    """It is given the running `mocks`, unless `config` has `workers`. `timing` changes QUICK."""
+    timing = replace(QUICK, **(timing or {}))
+    config = {"workers": [worker.url for worker in mocks], "port": 0, **config}
+    async with (
+        serve(GatewayConfig(timing=timing, **config)) as gateway,
+        aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=60)
-        )
-        await stack.enter_async_context(client)
-        await until(lambda: all(worker.available for worker in gateway.workers))
-        for worker in workers:
+        ) as client,
+    ):
+        yield Rig(gateway, mocks, client)
+
+
+@contextlib.asynccontextmanager
+async def rig_of(workers=2, **config):
+    """Workers, and a gateway that has them all in service."""
+    async with running(workers) as mocks, gateway_before(mocks, **config) as rig:
+        await until(lambda: all(rig.available))
+        for worker in mocks:
             if worker.snapshot is not None:
                 await worker.published()
-        yield Rig(gateway, workers, client)
+        yield rig

@@ -107,7 +107,7 @@ async def test_broken_json_gets_400_with_its_cause(body, cause):
 def test_body_of_countless_small_values_builds_no_objects_for_them(shape):
     body = shape % (b"{}," * 1_000_000)
     tracemalloc.start()
-    identify("user", {}, inspect(body)[0], set())
+    identify("user", "model", {}, inspect(body, str)[0], bool)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < MIB
@@ -135,11 +135,11 @@ VALUES = st.recursive(
 @given(st.dictionaries(NAMES, VALUES, max_size=4))
 def test_any_json_is_forwarded_or_refused_as_the_wrong_shape(document):
     try:
-        fields, forwarded = inspect(json.dumps(document).encode())
+        fields, _, forwarded = inspect(json.dumps(document).encode(), str)
     except ApiError as error:
         assert "Expected" in error.message
         return
-    identify("user", {}, fields, set())
+    identify("user", "model", {}, fields, bool)
     assert json.loads(forwarded).keys() | {"vllm_xargs"} == {*document, "vllm_xargs"} - {
         "session_id"
     }

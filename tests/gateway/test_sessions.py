@@ -213,7 +213,7 @@ async def test_chain_to_an_unknown_or_lost_response_gets_a_clear_404():
         rig.script(lambda seen: seen.answer(Turn(id="1")))
         await (await rig.round(RESPONSES)).worker.kill()
         await until(lambda: not all(rig.available))
-        for id, cause in (("resp_1", "down or has restarted"), ("resp_2", "No response")):
+        for id, cause in (("resp_1", "has restarted"), ("resp_2", "No response")):
             response = await rig.post(RESPONSES, {"input": "More", "previous_response_id": id})
             assert response.status == 404
             assert cause in (await response.json())["error"]["message"]

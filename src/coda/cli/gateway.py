@@ -1,19 +1,26 @@
 """`coda gateway`, and the gateway's flags, which `coda serve` shares."""
 
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from coda.cli.engine_flags import SloFlags
 from coda.cli.groups import with_groups
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig, Limits, Timing
 from coda.settings import DEFAULT_PRESET, PRESETS, Routing, format_size, parse_size, preset
-from coda.wire import WORKER_KEY_VARIABLE
+from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
 
 API_KEY_VARIABLE = "CODA_API_KEY"
 _DEFAULTS = GatewayConfig()
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,24 @@ class GatewayFlags:
         ),
     ] = None
     api_key_file: Annotated[
-        Path | None, Option(help="A file of keys, one a line. # begins a comment line.")
+        Path | None,
+        Option(metavar="FILE", help="Keys, one a line: KEY, or KEY user=NAME. It is watched."),
+    ] = None
+    admin_key: Annotated[
+        str | None,
+        Option(envvar=ADMIN_KEY_VARIABLE, metavar="KEY", help="The administrator's key."),
+    ] = None
+    tls_cert: Annotated[
+        Path | None, Option(metavar="FILE", help="Serve HTTPS with this chain. It is watched.")
+    ] = None
+    tls_key: Annotated[
+        Path | None, Option(metavar="FILE", help="Its private key, if that is in another file.")
+    ] = None
+    alias: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME[=MODEL]", help="Another name for a model, like 'claude-*'. Repeat it."
+        ),
     ] = None
     allow_public_without_key: Annotated[
         bool,
@@ -55,56 +79,93 @@ class GatewayFlags:
         Path | None,
         Option(metavar="FILE", help="Append a trace of the traffic: lengths and tool names only."),
     ] = None
+    log_format: Annotated[LogFormat, Option(help="json also logs a line for each round.")] = (
+        LogFormat.TEXT
+    )
 
-    def config(self, preset_routing: Routing) -> GatewayConfig:
+    def config(self, preset_routing: Routing, slo: SloFlags | None = None) -> GatewayConfig:
         """As yet without workers."""
+        from coda.gateway.catalog import parse_alias
+        from coda.gateway.files import ListFile
+
         max_body_bytes = parse_size(self.max_body_size)
         if max_body_bytes < 1:
             raise UserError("--max-body-size would refuse every request. Give a size like 32MiB.")
-        from_file = _read_keys(self.api_key_file) if self.api_key_file else []
+        if self.tls_key and not self.tls_cert:
+            raise UserError("--tls-key needs its certificate. Pass --tls-cert too.")
+        for alias in self.alias or ():
+            parse_alias(alias)
+        key_file, slo = self.api_key_file, slo or SloFlags()
         return GatewayConfig(
             host=self.host,
             port=self.port,
             routing=self.routing or preset_routing,
-            api_keys=[*(self.api_key or ()), *from_file],
+            aliases=tuple(self.alias or ()),
+            api_keys=tuple(self.api_key or ()),
+            api_key_file=ListFile(key_file, "--api-key-file") if key_file else None,
+            admin_key=self.admin_key,
+            tls_cert=self.tls_cert,
+            tls_key=self.tls_key,
             allow_public_without_key=self.allow_public_without_key,
             record=self.record,
+            logs_rounds=self.log_format is LogFormat.JSON,
+            slo=slo.apply(_DEFAULTS.slo),
             limits=Limits(max_requests=self.max_requests, max_body_bytes=max_body_bytes),
             timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
         )
 
+    def start_logging(self, level: int) -> None:
+        import logging
 
-def _read_keys(path: Path) -> list[str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check --api-key-file.") from None
-    keys = [key for line in lines if (key := line.strip()) and not key.startswith("#")]
-    if not keys:
-        raise UserError(f"{path} holds no key. Write one on each line.")
-    return keys
+        from coda.gateway.logs import log_as_json
+
+        if self.log_format is LogFormat.JSON:
+            log_as_json(level)
+        else:
+            logging.basicConfig(level=level, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
 
 
 @with_groups
 def gateway(
     *,
     worker: Annotated[
-        list[str], Option(metavar="URL", help="A worker's address. Repeat it for each.")
-    ],
+        list[str] | None, Option(metavar="URL", help="A worker's address. Repeat it for each.")
+    ] = None,
+    worker_dns: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="Each address of this URL's host is a worker. Repeat it."),
+    ] = None,
+    worker_file: Annotated[
+        Path | None, Option(metavar="FILE", help="Workers' URLs, one a line. It is watched.")
+    ] = None,
     worker_key: Annotated[
         str | None,
         Option(envvar=WORKER_KEY_VARIABLE, metavar="KEY", help="The key that the workers want."),
+    ] = None,
+    worker_ca: Annotated[
+        Path | None, Option(metavar="FILE", help="Whom to trust for workers' certificates.")
     ] = None,
     policy: Annotated[
         str, Option(help=f"Route as this preset does: {', '.join(PRESETS)}.")
     ] = DEFAULT_PRESET,
     front: GatewayFlags,
+    slo: SloFlags,
 ) -> None:
     """Route agents to running workers: Coda's, or unmodified vLLM servers."""
     import logging
 
+    from coda.gateway.files import ListFile
     from coda.gateway.process import run
 
-    config = front.config(preset(policy).routing)
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    run(replace(config, workers=worker, worker_key=worker_key))
+    if not (worker or worker_dns or worker_file):
+        raise UserError("The gateway needs workers. Pass --worker, --worker-dns or --worker-file.")
+    config = replace(
+        front.config(preset(policy).routing, slo),
+        workers=worker or (),
+        worker_dns=worker_dns or (),
+        worker_file=ListFile(worker_file, "--worker-file") if worker_file else None,
+        worker_key=worker_key,
+        worker_ca=worker_ca,
+    )
+    front.start_logging(logging.INFO)
+    run(config)

@@ -3,16 +3,42 @@
 import errno
 import hashlib
 import ipaddress
+import logging
 import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import NamedTuple
 
+from coda import wire
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.gateway.protocols import ApiError
 from coda.gateway.recorder import open_trace
+from coda.gateway.tls import Certificate
 
+logger = logging.getLogger(__name__)
+
+MAX_NAME_CHARS = 128
 _KEY = re.compile(r"[!-~]+")
+
+
+class Access(Enum):
+    PUBLIC = auto()
+    USER = auto()
+    """A user's key or the administrator's. Where users have no keys, anybody."""
+    ADMIN = auto()
+
+
+class Caller(NamedTuple):
+    id: str
+    """Begins each of the user's session keys. The same on every gateway, and gives no key away."""
+    name: str
+    """As the key file has it, and so any text. Otherwise the id."""
+    is_admin: bool = False
+
+
+ANYONE = Caller("anyone", "anyone")
 
 
 def check_key(key: str, what: str) -> None:
@@ -20,30 +46,87 @@ def check_key(key: str, what: str) -> None:
         raise UserError(f"{what} is empty, or has a space or a character outside ASCII. Mend it.")
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.blake2s(key.encode(errors="surrogateescape")).digest()
+def _digest(text: str) -> bytes:
+    return hashlib.blake2s(text.encode(errors="surrogateescape")).digest()
+
+
+def _caller(key: str, name: str = "") -> Caller:
+    """Keys that share a name are one user, whose sessions so outlive a change of key."""
+    id_ = _digest(f"name {name}" if name else key)[:8].hex()
+    return Caller(id_, name or id_)
 
 
 class Users:
     """Keys are looked up by digest, so the time taken says nothing about a key."""
 
-    def __init__(self, api_keys: Sequence[str]) -> None:
-        self._names = {digest: digest[:8].hex() for digest in map(_digest, api_keys)}
+    def __init__(self, config: GatewayConfig) -> None:
+        for key in config.api_keys:
+            check_key(key, "An API key")
+        self._fixed = {_digest(key): _caller(key) for key in config.api_keys}
+        self._admin_digest = None
+        if config.admin_key is not None:
+            check_key(config.admin_key, "The administrator's key")
+            self._admin_digest = _digest(config.admin_key)
+            self._fixed.setdefault(self._admin_digest, _caller(config.admin_key, "admin"))
+        self._needs_key = config.has_keys
+        self._callers, self._file = self._fixed, config.api_key_file
+        if self._file:
+            self._load(self._file.lines)
 
-    def identify(self, headers: Mapping[str, str]) -> str:
-        """The caller's name, which is stable across restarts and does not give the key away."""
-        if not self._names:
-            return "anyone"
+    async def watch(self, interval_s: float) -> None:
+        def reload(lines: dict[int, str]) -> None:
+            self._load(lines)
+            logger.info("The key file has changed. It now holds %d keys.", len(lines))
+
+        if self._file:
+            await self._file.watch(reload, interval_s)
+
+    def _load(self, lines: dict[int, str]) -> None:
+        """All of the file, or none of it. No message quotes a line."""
+        assert self._file
+        if not lines:
+            raise UserError(f"{self._file.path} holds no key. Write one on each line.")
+        callers: dict[bytes, Caller] = {}
+        for number, line in lines.items():
+            place = f"line {number} of {self._file.path}"
+            key, *rest = line.split(maxsplit=1)
+            check_key(key, f"The key on {place}")
+            name = rest[0] if rest else ""
+            if len(name) > MAX_NAME_CHARS:
+                raise UserError(f"The name on {place} is over {MAX_NAME_CHARS} characters. Cut it.")
+            # With the two swapped, the name would be the key, and the key would reach the logs.
+            if name and not (name.startswith("user=") and name[5:].strip()):
+                raise UserError(f"The key on {place} has a space. To name it: KEY user=NAME.")
+            caller = _caller(key, name[5:].strip())
+            if callers.setdefault(_digest(key), caller) != caller:
+                raise UserError(f"The key on {place} is another user's too. Give each their own.")
+        self._callers = self._fixed | callers
+
+    def identify(self, headers: Mapping[str, str], access: Access = Access.USER) -> Caller:
+        if access is Access.ADMIN and self._admin_digest is None:
+            raise ApiError(
+                403, f"This needs an administrator's key. Start with {wire.ADMIN_KEY_VARIABLE} set."
+            )
+        caller = self._find(headers) if self._callers else None
+        if caller is None:
+            if access is Access.PUBLIC or (access is Access.USER and not self._needs_key):
+                return ANYONE
+            raise ApiError(
+                401,
+                "The API key is missing or wrong. Send it as a Bearer token or in x-api-key.",
+                code="invalid_api_key",
+            )
+        if access is Access.ADMIN and not caller.is_admin:
+            raise ApiError(403, "This needs the administrator's key.")
+        return caller
+
+    def _find(self, headers: Mapping[str, str]) -> Caller | None:
         scheme, _, token = headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (name := self._names.get(_digest(token.strip()))):
-            return name
-        if name := self._names.get(_digest(headers.get("x-api-key", ""))):
-            return name
-        raise ApiError(
-            401,
-            "The API key is missing or wrong. Send it as a Bearer token or in x-api-key.",
-            code="invalid_api_key",
-        )
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key")):
+            if key and (caller := self._callers.get(digest := _digest(key))):
+                return caller._replace(is_admin=True) if digest == self._admin_digest else caller
+        return None
 
 
 def bind(config: GatewayConfig) -> socket.socket:
@@ -53,8 +136,9 @@ def bind(config: GatewayConfig) -> socket.socket:
     """
     if config.record:
         open_trace(config.record).close()
-    for key in config.api_keys:
-        check_key(key, "An API key")
+    Users(config)
+    if config.tls_cert:
+        Certificate(config.tls_cert, config.tls_key)
     place = f"{config.host}:{config.port}"
     try:
         family, kind, _, _, address = socket.getaddrinfo(
@@ -63,7 +147,7 @@ def bind(config: GatewayConfig) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot listen on {place}: {error}. Check --host.") from None
     is_public = not ipaddress.ip_address(address[0]).is_loopback
-    if is_public and not config.api_keys and not config.allow_public_without_key:
+    if is_public and not config.has_keys and not config.allow_public_without_key:
         raise UserError(
             f"Other machines can reach {place}, and no API key is set. "
             "Pass --api-key or --api-key-file, or else --allow-public-without-key."

@@ -1,6 +1,8 @@
 """From a client's request to what is sent on: the target, the headers, and the session."""
 
-from collections.abc import Container
+import re
+import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -8,13 +10,21 @@ import msgspec
 from aiohttp import web
 
 from coda import wire
+from coda.gateway.access import Caller
 from coda.gateway.body import Body
+from coda.gateway.catalog import ANY_MODEL, Model
+from coda.gateway.events import Round
 from coda.gateway.fields import inspect
 from coda.gateway.identity import identify
+from coda.gateway.pool import Pool
 from coda.gateway.protocols import ApiError, Endpoint, Protocol
 from coda.gateway.stored import StoredResponses
 from coda.gateway.worker import Worker
 
+REQUEST_ID_HEADER = "X-Request-Id"
+# vLLM copies the id into its log and its answers.
+_REQUEST_ID = re.compile(r"[\w.:/+=@|-]{1,128}", re.ASCII)
+_TRACEPARENT = re.compile(r"[\da-f]{2}-([\da-f]{32})-", re.ASCII)
 # Only these pass. Among the rest are the client's key, and vLLM's priority, rank and session.
 _FORWARDED_HEADERS = (
     "Content-Type",
@@ -23,7 +33,6 @@ _FORWARDED_HEADERS = (
     "anthropic-version",
     "anthropic-beta",
     "OpenAI-Beta",
-    "X-Request-Id",
     "traceparent",
     "tracestate",
 )
@@ -36,10 +45,13 @@ _decode_tools = msgspec.json.Decoder(
 @dataclass(slots=True)
 class Call:
     endpoint: Endpoint
-    user: str
+    caller: Caller
+    request_id: str
     target: str
     headers: str
     body: Body
+    model: Model = ANY_MODEL
+    trace_id: str | None = None
     wants_stream: bool = False
     session: str | None = None
     is_side_call: bool = False
@@ -50,34 +62,61 @@ class Call:
     pinned: Worker | None = None
     """The only worker that can answer, because it holds a stored response."""
 
+    def as_round(self, started_at: float) -> Round:
+        return Round(
+            request_id=self.request_id,
+            user=self.caller.name,
+            user_id=self.caller.id,
+            session=self.session,
+            model=self.model.name,
+            endpoint=self.endpoint.name,
+            is_stream=self.wants_stream,
+            is_side_call=self.is_side_call,
+            prompt_tokens=self.size,
+            started_at=started_at,
+            trace_id=self.trace_id,
+        )
+
+
+def request_id_of(headers: Mapping[str, str]) -> str:
+    """The client's, if it is a plain one."""
+    given = headers.get(REQUEST_ID_HEADER)
+    return given if given and _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+
 
 def prepare_call(
     request: web.BaseRequest,
     endpoint: Endpoint,
-    user: str,
+    caller: Caller,
+    request_id: str,
     body: Body,
-    sessions: Container[str],
+    pool: Pool,
     responses: StoredResponses,
 ) -> Call:
     headers = request.headers
     lines = [f"{name}: {headers[name]}\r\n" for name in _FORWARDED_HEADERS if name in headers]
-    call = Call(endpoint, user, request.rel_url.raw_path_qs, "".join(lines), body)
+    lines.append(f"{REQUEST_ID_HEADER}: {request_id}\r\n")
+    call = Call(endpoint, caller, request_id, request.rel_url.raw_path_qs, "".join(lines), body)
     if endpoint.name == "stored_response":
-        call.pinned = responses.find(user, request.path.split("/")[3]).worker
+        call.pinned = responses.find(caller.id, request.path.split("/")[3]).worker
         return call
     if endpoint.method == "GET":
         return call
-    fields, body.data = inspect(body.data)
+    fields, model_name, body.data = inspect(body.data, pool.models.served_name)
+    call.model = pool.models.find(model_name)
     if not endpoint.generates:
         return call
     call.wants_stream = fields.wants_stream
     call.size = fields.estimate_tokens(len(body.data))
+    if trace := _TRACEPARENT.match(headers.get("traceparent", "")):
+        call.trace_id = trace[1]
     if endpoint.protocol is Protocol.RESPONSES and fields.previous_response_id is not None:
-        previous = responses.find(user, fields.previous_response_id)
+        previous = responses.find(caller.id, fields.previous_response_id)
         call.pinned, call.session = previous.worker, previous.session
         call.size += previous.size
     else:
-        call.session, call.is_side_call = identify(user, headers, fields, sessions)
+        identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
+        call.session, call.is_side_call = identity
     if call.session and not call.is_side_call:
         call.headers += f"{wire.SESSION_HEADER}: {call.session}\r\n"
     if (stated := headers.get(wire.TOOLS_HEADER)) is not None:

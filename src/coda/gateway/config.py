@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from coda.settings import Routing
+from coda.settings import Policy, Routing
+
+if TYPE_CHECKING:
+    from coda.gateway.files import ListFile
 
 MIB = 2**20
 
@@ -37,19 +41,39 @@ class Timing:
     client_timeout_s: float = 120.0
     """How long a client may take to send its body, or leave its answer unread."""
     drain_timeout_s: float = 30.0
+    """For the gateway's shutdown, and for a worker's removal."""
+    reload_interval_s: float = 1.0
+    """A watched file is taken once it reads the same twice in a row."""
+    dns_interval_s: float = 5.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GatewayConfig:
     workers: Sequence[str] = ()
+    worker_dns: Sequence[str] = ()
+    """URLs whose host stands for a worker at each of its addresses."""
+    worker_file: "ListFile | None" = None
+    worker_ca: Path | None = None
+    aliases: Sequence[str] = ()
     host: str = "127.0.0.1"
     port: int = 8000
     routing: Routing = Routing.SESSION_LENGTH
     api_keys: Sequence[str] = field(default=(), repr=False)
     """Each key is one user. With none, everybody is let in, as one user."""
+    api_key_file: "ListFile | None" = None
+    admin_key: str | None = field(default=None, repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
     allow_public_without_key: bool = False
     worker_key: str | None = field(default=None, repr=False)
     record: Path | None = None
     """Where to append a trace of the traffic."""
+    logs_rounds: bool = False
+    slo: Policy = field(default_factory=Policy)
+    """Holds the SLO that rounds are judged by."""
     limits: Limits = Limits()
     timing: Timing = Timing()
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.api_key_file)

@@ -5,6 +5,7 @@ depend on how many values it packs.
 """
 
 import re
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -15,6 +16,7 @@ from coda.gateway.protocols import ApiError
 
 BYTES_PER_TOKEN = 4
 MAX_FIELDS = 1024
+MAX_MODEL_BYTES = 1024
 NUM_HEAD_MESSAGES = 32
 
 _ABSENT = Raw()
@@ -47,6 +49,7 @@ Head: Any = msgspec.defstruct(
 class Fields(msgspec.Struct, gc=False):
     """Each `Raw` is a view of the body, and keeps all of it alive."""
 
+    model: Raw = _ABSENT
     stream: Raw = _ABSENT
     tools: Raw = _ABSENT
     system: Raw = _ABSENT
@@ -63,6 +66,16 @@ class Fields(msgspec.Struct, gc=False):
     kv_transfer_params: Raw = _ABSENT
     ec_transfer_params: Raw = _ABSENT
     vllm_xargs: Raw = _ABSENT
+
+    @property
+    def model_name(self) -> str:
+        """Empty where there is none, or where it is no string, which is the worker's to refuse."""
+        if len(self.model) > MAX_MODEL_BYTES:
+            raise ApiError(400, f"The model's name is over {MAX_MODEL_BYTES} bytes.")
+        try:
+            return msgspec.json.decode(self.model, type=str)
+        except msgspec.DecodeError:
+            return ""
 
     @property
     def wants_stream(self) -> bool:
@@ -89,8 +102,13 @@ class Fields(msgspec.Struct, gc=False):
 _decode_fields = msgspec.json.Decoder(Fields).decode
 
 
-def inspect(body: bytes | bytearray) -> tuple[Fields, bytes | bytearray]:
-    """The body's fields, and the bytes to forward: the body itself unless it tried to steer."""
+def inspect(
+    body: bytes | bytearray, served_name: Callable[[str], str]
+) -> tuple[Fields, str, bytes | bytearray]:
+    """The body's fields, its model as the workers call it, and the bytes to forward.
+
+    Those are the body itself, unless it tried to steer or named an alias.
+    """
     try:
         readable = body
         try:
@@ -100,15 +118,19 @@ def inspect(body: bytes | bytearray) -> tuple[Fields, bytes | bytearray]:
                 raise
             readable = _mend_surrogates(body)
             fields = _decode_fields(readable)
-        if any(getattr(fields, name) for name in _STEERING):
-            body = _without_steering(readable)
+        requested = fields.model_name
+        model = served_name(requested)
+        if model != requested:
+            body = _rewritten(readable, model=model)
+        elif any(getattr(fields, name) for name in _STEERING):
+            body = _rewritten(readable)
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None
     except msgspec.ValidationError as error:
         raise ApiError(400, f"The body is not a valid request: {error}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    return fields, body
+    return fields, model, body
 
 
 def _mend_surrogates(body: bytes | bytearray) -> bytes:
@@ -120,7 +142,8 @@ def _mend_surrogates(body: bytes | bytearray) -> bytes:
     )
 
 
-def _without_steering(body: bytes | bytearray) -> bytes:
+def _rewritten(body: bytes | bytearray, **changes: str) -> bytes:
+    """Without what steers the engine."""
     members = _members(body)
     xargs = members.get("vllm_xargs", _ABSENT)
     kept: dict[str, object] = {k: v for k, v in members.items() if k not in _STEERING}
@@ -128,7 +151,7 @@ def _without_steering(body: bytes | bytearray) -> bytes:
         harmless = {k: v for k, v in _members(xargs).items() if not k.startswith(_STEERING_XARGS)}
         if harmless:
             kept["vllm_xargs"] = harmless
-    return msgspec.json.encode(kept)
+    return msgspec.json.encode(kept | changes)
 
 
 class _Name:

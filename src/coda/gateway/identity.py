@@ -1,6 +1,6 @@
 """Which session a request belongs to, with no help from the client beyond what it sends anyway."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -27,7 +27,7 @@ _MAX_DECODED_BYTES = MIB
 
 class Identity(NamedTuple):
     session: str | None
-    """The key that workers know the session by. It begins with the user's name."""
+    """The key that workers know the session by. It begins with the user's id."""
     is_side_call: bool = False
     """A one-off under the session's id, such as a request for a title."""
 
@@ -57,18 +57,26 @@ _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def identify(
-    user: str, headers: Mapping[str, str], fields: Fields, known: Container[str]
+    user: str,
+    model: str,
+    headers: Mapping[str, str],
+    fields: Fields,
+    is_known: Callable[[str], bool],
 ) -> Identity:
-    """`known` holds the keys of the sessions seen so far."""
+    """A key follows from the request alone, so that all gateways agree on it.
+
+    Models share no KV, and so an agent that uses two of them has a session on each.
+    """
+    seed = xxhash.xxh3_64_intdigest(model.encode())
     if name := _stated_name(headers, fields):
-        key = f"{user}-{xxhash.xxh3_128_hexdigest(name)}"
+        key = f"{user}-{xxhash.xxh3_128_hexdigest(name, seed)}"
         return Identity(key, wire.TOOLS_HEADER not in headers and _is_one_off(fields))
     # A conversation is named after its first request. That is not always the part before the
     # model's first turn: a preamble that many share may hold example turns.
     fingerprint = None
-    for digest in _request_digests(fields):
+    for digest in _request_digests(fields, seed):
         fingerprint = f"{user}-{digest}"
-        if fingerprint in known:
+        if is_known(fingerprint):
             break
     return Identity(fingerprint)
 
@@ -89,11 +97,11 @@ def _is_one_off(fields: Fields) -> bool:
     return not any(_read(raw).is_from_model for raw in head)
 
 
-def _request_digests(fields: Fields) -> Iterator[str]:
+def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
     """A digest of each earlier request that this one may extend, oldest first, then its own."""
     if not (head := fields.head()):
         return
-    digest = xxhash.xxh3_128()
+    digest = xxhash.xxh3_128(seed=seed)
     for raw in (fields.system, fields.instructions):
         if raw:
             _add(digest, _read_content(raw))

@@ -5,16 +5,17 @@ knows a single origin, hands a body to the socket without copying it, and follow
 """
 
 import asyncio
-import ssl
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import cast
+from pathlib import Path
+from typing import NamedTuple, cast
 from urllib.parse import urlsplit
 
 import httptools
 
 from coda.errors import UserError
+from coda.gateway.tls import trusting
 
 # vLLM closes a connection that has been idle for 5 s. Ours must give up on it first.
 MAX_IDLE_S = 3.0
@@ -155,29 +156,59 @@ class Connection(asyncio.Protocol):
         self.is_complete = bool(self.status)
 
 
+class Address(NamedTuple):
+    url: str
+    """Spelled one way, whichever way it was given."""
+    netloc: str
+    host: str
+    port: int
+    prefix: str
+    is_secure: bool
+
+    def at(self, ip_address: str) -> str:
+        """The URL of one of the hosts that the name stands for."""
+        host = f"[{ip_address}]" if ":" in ip_address else ip_address
+        return f"{self.url.partition(':')[0]}://{host}:{self.port}{self.prefix}"
+
+
+def parse_address(url: str) -> Address:
+    try:
+        parts = urlsplit(url)
+        port = parts.port
+        if parts.username is not None:
+            raise UserError("A worker's URL cannot hold a password. Pass --worker-key instead.")
+        is_plain = url.isascii() and url.isprintable() and not {*" ?#"} & {*url}
+        if parts.scheme not in ("http", "https") or not parts.hostname or not is_plain:
+            raise ValueError
+    except ValueError:
+        raise UserError(
+            f"{url[:200]!r} is not a worker's URL. Write it like http://127.0.0.1:8001."
+        ) from None
+    prefix, is_secure = parts.path.rstrip("/").removesuffix("/v1"), parts.scheme == "https"
+    url, port = f"{parts.scheme}://{parts.netloc}{prefix}", port or (443 if is_secure else 80)
+    return Address(url, parts.netloc, parts.hostname, port, prefix, is_secure)
+
+
 class Link:
     """A worker's address, and the idle connections to it."""
 
-    def __init__(self, url: str, key: str | None, connect_timeout_s: float) -> None:
-        try:
-            parts = urlsplit(url)
-            port = parts.port
-            is_plain = url.isascii() and not (parts.query or parts.fragment or " " in url)
-            if parts.scheme not in ("http", "https") or not parts.hostname or not is_plain:
-                raise ValueError
-        except ValueError:
-            raise UserError(
-                f"{url!r} is not a worker's URL. Write it like http://127.0.0.1:8001."
-            ) from None
-        if parts.username is not None:
-            raise UserError("A worker's URL cannot hold a password. Pass --worker-key instead.")
-        self.prefix = parts.path.rstrip("/").removesuffix("/v1")
-        self.url = f"{parts.scheme}://{parts.netloc}{self.prefix}"
-        self.headers = f"Host: {parts.netloc}\r\n"
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        connect_timeout_s: float,
+        authorities: Path | None = None,
+        server_name: str | None = None,
+    ) -> None:
+        address = parse_address(url)
+        self.url, self.prefix = address.url, address.prefix
+        self.headers = f"Host: {address.netloc}\r\n"
         if key:
             self.headers += f"Authorization: Bearer {key}\r\n"
-        self._tls = ssl.create_default_context() if parts.scheme == "https" else None
-        self._host, self._port = parts.hostname, port or (443 if self._tls else 80)
+        self._host, self._port = address.host, address.port
+        self._tls = trusting(authorities) if address.is_secure else None
+        self._server_name = server_name if address.is_secure else None
+        self._is_closed = False
         self._connect_timeout_s = connect_timeout_s
         self._idle: deque[Connection] = deque()
 
@@ -186,10 +217,17 @@ class Link:
         try:
             async with asyncio.timeout(self._connect_timeout_s):
                 _, connection = await loop.create_connection(
-                    lambda: Connection(self), self._host, self._port, ssl=self._tls
+                    lambda: Connection(self),
+                    self._host,
+                    self._port,
+                    ssl=self._tls,
+                    server_hostname=self._server_name,
                 )
         except (OSError, UnicodeError) as error:
             raise ConnectError(f"cannot be reached ({str(error) or 'timed out'})") from error
+        if self._is_closed:
+            connection.abort()
+            raise ConnectError("was removed")
         return connection
 
     async def acquire(self) -> Connection:
@@ -201,11 +239,16 @@ class Link:
 
     def release(self, connection: Connection) -> None:
         connection.shortcut = None
-        if connection.is_reusable:
+        if connection.is_reusable and not self._is_closed:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
         else:
             connection.abort()
+
+    def close(self) -> None:
+        """For good: a connection that is still being made will fail."""
+        self._is_closed = True
+        self.close_idle(0)
 
     def close_idle(self, older_than_s: float = MAX_IDLE_S) -> None:
         cutoff = time.monotonic() - older_than_s

@@ -1,15 +1,18 @@
-"""The gateway's own traffic with a worker: health, snapshots, progress and round ends."""
+"""The gateway's own traffic with a worker: health, models, snapshots, progress and round ends."""
 
 import asyncio
 import contextlib
 import logging
 import re
 import time
+from typing import Any
 
 import msgspec
 
 from coda import wire
+from coda.gateway.catalog import Catalog
 from coda.gateway.config import Timing
+from coda.gateway.events import Observers
 from coda.gateway.link import MAX_IDLE_S, Connection, LinkError, exchange
 from coda.gateway.placement import Placement
 from coda.gateway.worker import Worker
@@ -19,6 +22,7 @@ logger = logging.getLogger(__name__)
 BLIND_STALL_FACTOR = 5
 """Where a prefill cannot be seen, silence must last this many stall timeouts."""
 _PROBES_PER_SNAPSHOT_RETRY = 10
+_PROBES_PER_LISTING = 10
 _ROUND_END_LINGER_S = 0.005
 _TRIAL_REQUEST = b'{"prompt": "1", "max_tokens": 1}'
 # Between them, these move in every step of an unmodified vLLM, a long prefill included.
@@ -28,11 +32,26 @@ _PROGRESS_METRICS = re.compile(
 _decode_snapshot = msgspec.json.Decoder(wire.Snapshot).decode
 
 
+class _ModelList(msgspec.Struct):
+    data: list[dict[str, Any]]
+
+
 class Monitor:
     """Watches one worker. Nothing here waits on another worker, and no request waits on this."""
 
-    def __init__(self, worker: Worker, placement: Placement[Worker], timing: Timing) -> None:
-        self.has_probed = asyncio.Event()
+    def __init__(
+        self,
+        worker: Worker,
+        placement: Placement[Worker],
+        catalog: Catalog,
+        observers: Observers,
+        timing: Timing,
+    ) -> None:
+        self.has_looked = asyncio.Event()
+        """Set once the first snapshot is in, or the worker turns out to have none to give."""
+        self._has_probed = asyncio.Event()
+        self._catalog, self._observers = catalog, observers
+        self._listed_epoch: int | None = None
         self._worker, self._link = worker, worker.link
         self._placement, self._timing = placement, timing
         self._probe_connection: Connection | None = None
@@ -53,7 +72,6 @@ class Monitor:
         finally:
             if self._probe_connection:
                 self._probe_connection.abort()
-            self._link.close_idle(0)
 
     async def _watch_health(self) -> None:
         worker = self._worker
@@ -62,6 +80,7 @@ class Monitor:
             try:
                 await self._probe()
                 self._healthy_at = time.monotonic()
+                await self._list_models()
                 if not worker.must_prove_itself:
                     worker.admit()
             except LinkError as fault:
@@ -73,7 +92,7 @@ class Monitor:
                     worker.abort_requests("stopped answering")
             num_heard = worker.num_heard
             self._num_probes += 1
-            self.has_probed.set()
+            self._has_probed.set()
             self._link.close_idle()
             await asyncio.sleep(self._timing.probe_interval_s)
 
@@ -98,6 +117,38 @@ class Monitor:
         if status != 200:
             raise LinkError(f"answers /health with HTTP {status}")
 
+    async def _list_models(self) -> None:
+        """Before it serves, since a restart may bring another model; later for new adapters."""
+        worker, epoch = self._worker, self._worker.epoch
+        if epoch == self._listed_epoch and self._num_probes % _PROBES_PER_LISTING:
+            return
+        try:
+            status, body = await self._link.fetch("/v1/models", self._timing.health_timeout_s)
+            if status >= 500:
+                raise LinkError(f"answers /v1/models with HTTP {status}")
+        except LinkError:
+            if self._listed_epoch is None:
+                raise
+            return
+        try:
+            cards = msgspec.json.decode(body, type=_ModelList).data
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            cards = []
+        models = {card["id"]: card for card in cards if isinstance(card.get("id"), str)}
+        if not models:
+            if epoch == self._listed_epoch:
+                return
+            logger.warning(
+                "Worker %s lists no model (HTTP %d). It serves only while all others share one.",
+                self._link.url,
+                status,
+            )
+        self._listed_epoch = epoch
+        has_changed = list(models) != list(worker.models)
+        worker.models = models
+        if has_changed:
+            self._catalog.refresh()
+
     def _note_dropped(self, connection: Connection) -> None:
         """No connection survives a restart, however brief. That is all that plain vLLM shows."""
         was_brief = connection.num_requests == 1
@@ -109,9 +160,12 @@ class Monitor:
 
     async def _watch_snapshots(self) -> None:
         worker, timing = self._worker, self._timing
-        await self.has_probed.wait()
+        await self._has_probed.wait()
         while True:
-            if (worker.available or worker.must_prove_itself) and not await self._poll_snapshot():
+            is_up = worker.is_healthy or worker.must_prove_itself
+            offers_none = is_up and not await self._poll_snapshot()
+            self.has_looked.set()
+            if offers_none:
                 epoch, retry_at = worker.epoch, self._num_probes + _PROBES_PER_SNAPSHOT_RETRY
                 while worker.epoch == epoch and self._num_probes < retry_at:
                     await asyncio.sleep(timing.probe_interval_s)
@@ -142,7 +196,11 @@ class Monitor:
                 )
             return status >= 500
         self._snapshot_problem = None
+        if snapshot.mode == wire.STEPPED_ASIDE:
+            # It no longer follows sessions. Dated before every round, it refutes none of them.
+            poll = poll._replace(tick=0)
         self._placement.end_poll(worker, poll, snapshot)
+        self._observers.tell("snapshot_taken", worker, snapshot)
         return True
 
     async def _watch_progress(self) -> None:

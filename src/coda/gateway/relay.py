@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from coda.gateway.calls import Call
+from coda.gateway.calls import REQUEST_ID_HEADER, Call
+from coda.gateway.catalog import Catalog
 from coda.gateway.config import Limits, Timing
+from coda.gateway.events import Observers
 from coda.gateway.link import ConnectError, Connection, LinkError
 from coda.gateway.metrics import Metrics
 from coda.gateway.placement import Placement, Ticket
@@ -33,11 +35,13 @@ class Shared:
     """What all relays of one gateway have in common."""
 
     placement: Placement[Worker]
+    models: Catalog
     responses: StoredResponses
     metrics: Metrics
     limits: Limits
     timing: Timing
     recorder: Recorder | None
+    observers: Observers
 
 
 class Relay:
@@ -47,6 +51,7 @@ class Relay:
         self._shared, self._request, self._call = shared, request, call
         self._reply = Reply(call.endpoint.protocol)
         self._started_at = time.monotonic()
+        self._round = call.as_round(self._started_at)
         self._connection: Connection | None = None
         self._stream: web.StreamResponse | None = None
         self._has_relayed = False
@@ -59,33 +64,52 @@ class Relay:
         """Raises `ApiError` only while the HTTP status is still ours to choose."""
         if self._call.wants_stream:
             self._tick()
+        round_, reply = self._round, self._reply
+        self._tell("round_started")
         try:
-            return await self._try_workers()
+            response = await self._try_workers()
+            round_.status = 502  # Unless the turn has ended, the answer held the worker's error.
+            return response
         except ApiError as error:
+            round_.status = error.status
             if self._stream is None:
                 raise
-            if not self._reply.has_ended:
+            if not reply.has_ended:
                 self._shared.metrics.broken_streams.inc()
                 protocol = self._call.endpoint.protocol
-                await self._write(protocol.error_event(error, self._reply.response_id))
+                await self._write(protocol.error_event(error, reply.response_id))
             return self._stream
+        except Exception as error:
+            if not isinstance(error, ConnectionError):
+                round_.status = 500
+            raise
         finally:
             if self._timer:
                 self._timer.cancel()
+            round_.ended_at, round_.cached_tokens = time.monotonic(), reply.cached_tokens
+            round_.prompt_tokens = reply.prompt_tokens or round_.prompt_tokens
+            if reply.has_ended:
+                round_.status, round_.output_tokens = 200, reply.output_tokens
+            self._tell("round_ended")
+
+    def _tell(self, event: str) -> None:
+        if self._call.endpoint.generates:
+            self._shared.observers.tell(event, self._round)
 
     async def _try_workers(self) -> web.StreamResponse:
         call, shared = self._call, self._shared
-        among = [call.pinned] if call.pinned else None
+        among = [call.pinned] if call.pinned else call.model.workers
         failure = ApiError(503, "No worker is ready. Retry shortly.")
         suspect: Worker | None = None
-        num_deliveries = num_attempts = 0
+        tried: list[Worker] = []
+        num_deliveries = 0
         while num_deliveries < MAX_DELIVERIES and self._can_retry:
             worker, ticket = self._choose(among)
             if worker is None:
                 break
-            if num_attempts:
+            if tried:
                 shared.metrics.retries.inc()
-            num_attempts += 1
+            tried.append(worker)
             served = True  # Also where the client leaves: the worker has begun on the prompt.
             try:
                 response = await self._attempt(worker, ticket)
@@ -110,7 +134,8 @@ class Relay:
             finally:
                 if ticket:
                     self._finish(ticket, served)
-            among = [w for w in among or shared.placement.workers if w is not worker]
+            others = () if call.pinned else shared.models.workers_of(call.model)
+            among = [w for w in others if w not in tried]
         try:
             raise failure
         finally:
@@ -130,15 +155,22 @@ class Relay:
         worker = ticket.decision.worker
         if call.session and not call.is_side_call:
             worker.round_ends.pop(call.session, None)  # The session is no longer idle.
+        round_ = self._round
+        round_.decision, round_.placed_at = ticket.decision, time.monotonic()
+        round_.prompt_tokens = ticket.stay.num_tokens
+        round_.num_attempts += 1
+        self._tell("round_placed")
         return worker, ticket
 
     def _finish(self, ticket: Ticket[Worker], served: bool) -> None:
         call, reply = self._call, self._reply
         shared, stay = self._shared, ticket.stay
         shared.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
-        if not reply.has_ended or call.is_side_call:
+        if not reply.has_ended:
             return
-        tools = reply.tools if call.stated_tools is None else call.stated_tools
+        tools = self._round.tools = reply.tools if call.stated_tools is None else call.stated_tools
+        if call.is_side_call:
+            return
         if call.session and shared.placement.sessions.get(call.session) is stay:
             stay.worker.note_round_end(call.session, tools)
         if shared.recorder:
@@ -175,8 +207,6 @@ class Relay:
             self._reply.read_whole(body)
             self._remember_response(ticket)
         headers = {"Content-Type": content_type.decode("latin-1")}
-        if request_id := connection.headers.get(b"x-request-id"):
-            headers["X-Request-Id"] = request_id.decode("latin-1")
         return web.Response(status=status, body=body, headers=headers)
 
     async def _relay_events(
@@ -185,7 +215,7 @@ class Relay:
         if self._call.body.is_memory_tight:
             self._forgo_retry()  # Better than to refuse others for as long as this one is queued.
         stream = self._stream if self._stream is not None else await self._open_stream()
-        splitter, reply = EventSplitter(), self._reply
+        splitter, reply, round_ = EventSplitter(), self._reply, self._round
         max_event_bytes = self._shared.limits.max_reply_bytes
         transport = self._request.transport
 
@@ -197,6 +227,7 @@ class Relay:
                 return False
             transport.write(b"%x\r\n%b\r\n" % (len(data), data))
             reply.read_events(data)
+            round_.output_tokens = reply.output_tokens
             worker.num_heard += 1
             self._num_quiet_ticks = 0
             return True
@@ -208,11 +239,15 @@ class Relay:
                 is_opening = not self._has_relayed or b"response.in_progress" in data
                 if not is_opening:
                     worker.num_heard += 1
-                    connection.shortcut = pass_on if is_chunked else None
                 if events := splitter.feed(data):
                     reply.read_events(events)
                     if not self._has_relayed:
                         self._begin_answer(ticket)
+                    if round_.first_token_at is None:
+                        self._look_for_first_token(events)
+                    if round_.first_token_at is not None:
+                        round_.output_tokens = reply.output_tokens
+                        connection.shortcut = pass_on if is_chunked else None
                     await self._write(events)
                 elif len(splitter.pending) > max_event_bytes:
                     raise LinkError("sent an event that is too large")
@@ -237,16 +272,21 @@ class Relay:
             self._remember_response(ticket)
             self._shared.metrics.first_event.observe(time.monotonic() - self._started_at)
 
+    def _look_for_first_token(self, events: bytes) -> None:
+        if self._call.endpoint.protocol is not Protocol.RESPONSES or b"output_item" in events:
+            self._round.first_token_at = time.monotonic()
+            self._tell("round_first_token")
+
     def _remember_response(self, ticket: Ticket[Worker]) -> None:
         call, stay = self._call, ticket.stay
+        self._round.response_id = self._reply.response_id
         if call.endpoint.protocol is Protocol.RESPONSES and self._reply.response_id:
             stored = Stored(stay.worker, stay.epoch, call.session, call.size)
-            self._shared.responses.add(call.user, self._reply.response_id, stored)
+            self._shared.responses.add(call.caller.id, self._reply.response_id, stored)
 
     async def _open_stream(self) -> web.StreamResponse:
         self._stream = web.StreamResponse(headers=_STREAM_HEADERS)
-        if self._connection and (request_id := self._connection.headers.get(b"x-request-id")):
-            self._stream.headers["X-Request-Id"] = request_id.decode("latin-1")
+        self._stream.headers[REQUEST_ID_HEADER] = self._call.request_id
         if self._timer is None:
             self._tick()
         await self._stream.prepare(self._request)

@@ -41,6 +41,10 @@ class _Choice(msgspec.Struct, gc=False):
     message: _ChatMessage | None = None
 
 
+class _InputDetails(msgspec.Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     input_tokens: int | None = None
@@ -48,6 +52,13 @@ class _Usage(msgspec.Struct, gc=False):
     cache_creation_input_tokens: int | None = None
     completion_tokens: int | None = None
     output_tokens: int | None = None
+    prompt_tokens_details: _InputDetails | None = None
+    input_tokens_details: _InputDetails | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return details.cached_tokens if details else self.cache_read_input_tokens
 
     @property
     def total_input(self) -> int:
@@ -81,23 +92,24 @@ class Reply:
         self.has_ended = False
         """The model finished its turn, whether or not the client stays for the last byte."""
         self.prompt_tokens = 0
+        self.cached_tokens: int | None = None
         self.response_id: str | None = None
         self._markers = _MARKERS[protocol]
         self._tools: dict[object, str] = {}
         self._failed = False
-        self._output_tokens = self._num_pieces = 0
+        self._output_tokens = self._num_events = 0
 
     @property
     def output_tokens(self) -> int:
-        """Where the worker reports no usage, a stream has about one piece for each token."""
-        return self._output_tokens or max(self._num_pieces, 1)
+        """Where the worker reports no usage, a stream has about one event for each token."""
+        return self._output_tokens or max(self._num_events, 1)
 
     @property
     def tools(self) -> list[str]:
         return list(self._tools.values())
 
     def read_events(self, events: bytes) -> None:
-        self._num_pieces += 1
+        self._num_events += events.count(b"\n\n") or 1
         for marker in self._markers:
             if marker in events:
                 break
@@ -125,6 +137,8 @@ class Reply:
         self.response_id = self.response_id or document.id
         if usage := document.usage:
             self.prompt_tokens = max(self.prompt_tokens, usage.total_input)
+            if usage.cached_tokens is not None:
+                self.cached_tokens = usage.cached_tokens
             self._output_tokens = usage.completion_tokens or usage.output_tokens or 0
         if document.output:
             self._tools.clear()  # The finished response lists its items again.

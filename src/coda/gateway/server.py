@@ -7,20 +7,21 @@ import re
 import resource
 import socket
 import time
-import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 
+import msgspec
 from aiohttp import web
 
-from coda.errors import UserError
 from coda.gateway import metrics
-from coda.gateway.access import Users, bind, check_key, listen
+from coda.gateway.access import Access, Caller, Users, bind, check_key, listen
 from coda.gateway.body import Body, BodyBudget
-from coda.gateway.calls import prepare_call
-from coda.gateway.config import GatewayConfig, Timing
-from coda.gateway.link import Link
-from coda.gateway.monitor import Monitor
-from coda.gateway.placement import Placement
+from coda.gateway.calls import REQUEST_ID_HEADER, prepare_call, request_id_of
+from coda.gateway.config import GatewayConfig
+from coda.gateway.dashboard import routes as dashboard
+from coda.gateway.discovery import Discovery
+from coda.gateway.events import CLIENT_LEFT, Observers, log_failure, spawn
+from coda.gateway.logs import RoundLog
+from coda.gateway.pool import Pool
 from coda.gateway.protocols import (
     CANCEL_RESPONSE,
     ENDPOINTS,
@@ -32,9 +33,9 @@ from coda.gateway.protocols import (
 )
 from coda.gateway.recorder import Recorder, recording
 from coda.gateway.relay import Relay, Shared
+from coda.gateway.scores import Scores
 from coda.gateway.stored import StoredResponses
-from coda.gateway.worker import Worker
-from coda.policy.routing import Router
+from coda.gateway.tls import Certificate, trusting
 
 logger = logging.getLogger(__name__)
 # aiohttp reports a malformed request by quoting it, and so perhaps a prompt.
@@ -43,33 +44,46 @@ _muted = logging.Logger("coda.gateway.http", logging.CRITICAL + 1)
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/[\w-]+(/cancel)?", re.ASCII)
 # Reading pauses early until a body has been charged to the budget, which then widens this.
 _UNADMITTED_BUFFER_BYTES = 16 * 1024
-_CLIENT_LEFT = 499
-_FIRST_PROBE_WAIT_S = 1.0
+_FIRST_LOOK_WAIT_S = 2.0
 _POLL_S = 0.02
+_SHUTTING_DOWN = "The gateway is shutting down. Retry shortly."
+
+Handler = Callable[[web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
 
 
 class Gateway:
     def __init__(self, config: GatewayConfig, recorder: Recorder | None) -> None:
-        if not config.workers:
-            raise UserError("The gateway needs a worker. Pass --worker URL.")
         if config.worker_key is not None:
             check_key(config.worker_key, "The worker key")
+        if config.worker_ca:
+            trusting(config.worker_ca)
         timing, limits = config.timing, config.limits
-        links = [Link(url, config.worker_key, timing.health_timeout_s) for url in config.workers]
-        if len({link.url for link in links}) < len(links):
-            raise UserError("A worker is listed twice. Name each one once.")
-        self.url = ""
-        self.workers = [Worker(link) for link in links]
-        self.placement = Placement(self.workers, Router(config.routing), limits.max_sessions)
-        self._config = config
-        self._users = Users(config.api_keys)
+        self.url, self.config = "", config
+        self.users = Users(config)
+        self.observers = Observers([RoundLog()] if config.logs_rounds else [])
+        self.pool = pool = Pool(config, self.observers)
+        self.workers, self.placement, self.models = pool.workers, pool.placement, pool.models
         self._budget = BodyBudget(limits)
-        self._metrics = metrics.Metrics(self.placement, self._budget)
+        self.scores = Scores(config.slo)
+        self.observers.append(self.scores)
+        self.metrics = metrics.Metrics(self.placement, self._budget, self.scores)
         self._responses = StoredResponses(limits.max_sessions)
         self._shared = Shared(
-            self.placement, self._responses, self._metrics, limits, timing, recorder
+            self.placement,
+            self.models,
+            self._responses,
+            self.metrics,
+            limits,
+            timing,
+            recorder,
+            self.observers,
         )
+        self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False
+
+    def mount(self, method: str, path: str, handler: Handler, access: Access) -> None:
+        """Answer one more path. The handler may raise `ApiError`."""
+        self._mounted.setdefault(path, {})[method] = handler, access
 
     async def wait_ready(self, num_workers: int = 1) -> None:
         while sum(worker.available for worker in self.workers) < num_workers:
@@ -78,70 +92,99 @@ class Gateway:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.rel_url.raw_path
         endpoint = ENDPOINTS.get(path) or _stored_response_endpoint(path)
-        status = _CLIENT_LEFT
+        request_id, status = request_id_of(request.headers), CLIENT_LEFT
         try:
             try:
-                response = await self._answer(request, path, endpoint)
+                response = await self._answer(request, path, endpoint, request_id)
             except ApiError as error:
                 response = _refuse(request, endpoint, error)
             status = response.status
-            return response
         except ConnectionError:
             raise asyncio.CancelledError from None
         except Exception as error:
-            # The exception's message is left out: it might quote the request.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
+            log_failure(f"Request {request_id}", error)
             status = 500
             if request.writer.output_size:
                 raise
-            return _refuse(request, endpoint, ApiError(500, "The gateway failed. See its log."))
+            response = _refuse(request, endpoint, ApiError(500, "The gateway failed. See its log."))
         finally:
             if endpoint:
-                self._metrics.count_request(endpoint.name, status)
+                self.metrics.count_request(endpoint.name, status)
+        if not response.prepared:
+            response.headers[REQUEST_ID_HEADER] = request_id
+        return response
 
     async def _answer(
-        self, request: web.BaseRequest, path: str, endpoint: Endpoint | None
+        self, request: web.BaseRequest, path: str, endpoint: Endpoint | None, request_id: str
     ) -> web.StreamResponse:
-        if self._is_draining:
-            raise ApiError(503, "The gateway is shutting down. Retry shortly.")
-        if path == "/health":
-            if not any(worker.available for worker in self.workers):
-                raise ApiError(503, "No worker is ready.")
-            return web.Response()
-        user = self._users.identify(request.headers)
-        if path == "/metrics":
-            text = await self._metrics.render()
-            return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
         if endpoint is None:
-            raise ApiError(404, f"No such route. The routes are {', '.join(ENDPOINTS)}.")
+            return await self._answer_own(request, path)
+        caller = self.users.identify(request.headers)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             raise ApiError(426, "WebSockets are not supported. Use plain HTTP.")
         if request.method != endpoint.method:
             raise ApiError(405, f"This route takes {endpoint.method}.")
-        max_requests = self._config.limits.max_requests
-        if self._metrics.num_open >= max_requests:
-            raise ApiError(429, f"{max_requests} requests are open already. Retry shortly.")
-        self._metrics.num_open += 1
+        if endpoint.name == "models" and (cards := self.models.cards()):
+            self._check_ready()
+            listing = msgspec.json.encode({"object": "list", "data": cards})
+            return web.Response(body=listing, content_type="application/json")
+        self.metrics.num_open += 1
         body = Body(self._budget)
         try:
-            if endpoint.method == "POST":
-                await body.receive(request, self._config.timing.client_timeout_s)
-            sessions = self.placement.sessions
-            call = prepare_call(request, endpoint, user, body, sessions, self._responses)
+            try:
+                await self._receive(request, body)
+            except ApiError as error:
+                if endpoint.generates and error.status in (429, 503):
+                    self.observers.tell("request_refused", error.status)
+                raise
+            pool, responses = self.pool, self._responses
+            call = prepare_call(request, endpoint, caller, request_id, body, pool, responses)
             return await Relay(self._shared, request, call).run()
         finally:
             body.release()
-            self._metrics.num_open -= 1
+            self.metrics.num_open -= 1
+
+    async def _receive(self, request: web.BaseRequest, body: Body) -> None:
+        max_requests = self.config.limits.max_requests
+        if self._is_draining:
+            raise ApiError(503, _SHUTTING_DOWN)
+        if self.metrics.num_open > max_requests:
+            raise ApiError(429, f"{max_requests} requests are open already. Retry shortly.")
+        if request.method == "POST":
+            await body.receive(request, self.config.timing.client_timeout_s)
+
+    async def _answer_own(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
+        if path == "/health/live":
+            return web.Response()
+        if path == "/health":
+            self._check_ready()
+            return web.Response()
+        methods = self._mounted.get(path, {})
+        handler, access = methods.get(request.method, (None, Access.USER))
+        caller = self.users.identify(request.headers, access)
+        if handler:
+            return await handler(request, caller)
+        if methods:
+            raise ApiError(405, f"This route takes {' or '.join(methods)}.")
+        if path == "/metrics":
+            text = await self.metrics.render()
+            return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
+        raise ApiError(404, f"No such route. The routes are {', '.join(ENDPOINTS)}.")
+
+    def _check_ready(self) -> None:
+        if self._is_draining:
+            raise ApiError(503, _SHUTTING_DOWN)
+        if not any(worker.available for worker in self.workers):
+            raise ApiError(503, "No worker is ready.")
 
     async def drain(self) -> None:
         """Refuse new requests, and give the open ones time to finish."""
         self._is_draining = True
-        timeout_s = self._config.timing.drain_timeout_s
-        if self._metrics.num_open:
-            logger.info("Waiting up to %g s for %d requests.", timeout_s, self._metrics.num_open)
+        timeout_s = self.config.timing.drain_timeout_s
+        if self.metrics.num_open:
+            logger.info("Waiting up to %g s for %d requests.", timeout_s, self.metrics.num_open)
         deadline = time.monotonic() + timeout_s
-        while self._metrics.num_open and time.monotonic() < deadline:
+        while self.metrics.num_open and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
 
 
@@ -191,6 +234,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             recording(config.record, config.limits.max_sessions)
         )
         gateway = Gateway(config, recorder)
+        stack.enter_context(dashboard.mounted(gateway))
         server = web.Server(
             gateway.handle,
             handler_cancellation=True,
@@ -202,9 +246,21 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
         runner = web.ServerRunner(server, shutdown_timeout=1.0)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await stack.enter_async_context(_monitoring(gateway, config.timing))
+        stack.push_async_callback(gateway.pool.close)
+        discovery, interval_s = Discovery(config, gateway.pool), config.timing.reload_interval_s
+        await discovery.start()
+        await stack.enter_async_context(_in_background(discovery.watch()))
+        await stack.enter_async_context(_in_background(gateway.users.watch(interval_s)))
+        tls = None
+        if config.tls_cert:
+            certificate = Certificate(config.tls_cert, config.tls_key)
+            await stack.enter_async_context(_in_background(certificate.watch(interval_s)))
+            tls = certificate.context
+        await gateway.pool.settle(_FIRST_LOOK_WAIT_S)
         listen(listener)
-        site = web.SockSite(runner, listener, backlog=config.limits.max_requests + 128)
+        site = web.SockSite(
+            runner, listener, ssl_context=tls, backlog=config.limits.max_requests + 128
+        )
         await site.start()
         stack.push_async_callback(gateway.drain)
         stack.push_async_callback(site.stop)
@@ -213,20 +269,10 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
 
 
 @contextlib.asynccontextmanager
-async def _monitoring(gateway: Gateway, timing: Timing) -> AsyncIterator[None]:
-    """Leaving takes every worker out, and so ends with an error whatever is still open."""
-    monitors = [Monitor(worker, gateway.placement, timing) for worker in gateway.workers]
-    tasks = [asyncio.create_task(monitor.run()) for monitor in monitors]
+async def _in_background(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
+    task = spawn(work)
     try:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_PROBE_WAIT_S):
-                for monitor in monitors:
-                    await monitor.has_probed.wait()
         yield
     finally:
-        for task in tasks:
-            task.cancel()
-        for worker in gateway.workers:
-            worker.available = False
-            worker.abort_requests("was cut off by the gateway's shutdown")
-        await asyncio.wait(tasks)
+        task.cancel()
+        await asyncio.wait([task])

@@ -30,7 +30,7 @@ class StoredResponses:
         if stored is None:
             cause = "No response with this id is known"
         elif stored.epoch != stored.worker.epoch or not stored.worker.available:
-            cause = "The worker that held this response is down or has restarted"
+            cause = "The worker that held this response is out of service or has restarted"
         else:
             return stored
         raise ApiError(

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from coda import wire
 from coda.gateway.link import Connection, Link
@@ -16,7 +17,13 @@ class Worker(WorkerState):
     def __init__(self, link: Link) -> None:
         super().__init__()
         self.available = False
+        """Healthy, and not draining."""
+        self.is_healthy = self.is_draining = False
+        self.fault: str | None = None
+        """Why it is not healthy. It reads on from "it"."""
         self.link = link
+        self.models: dict[str, dict[str, Any]] = {}
+        """The cards of its `/v1/models`, by name."""
         self.connections: set[Connection] = set()
         """Those that carry clients' requests."""
         self.num_heard = 0
@@ -27,21 +34,31 @@ class Worker(WorkerState):
         self.round_ends: dict[str, wire.RoundEnd] = {}
         self.has_round_ends = asyncio.Event()
         self.num_strikes = 0
-        self._fault: str | None = None
 
     def admit(self) -> None:
-        if not self.available:
+        if not self.is_healthy:
             logger.info("Worker %s is ready.", self.link.url)
-        self.available, self._fault = True, None
+        self.is_healthy, self.available, self.fault = True, not self.is_draining, None
 
     def eject(self, fault: str) -> None:
         """Send it nothing new. Its open requests go on."""
-        if self.available:
+        if self.is_healthy:
             self.num_ejections += 1
             logger.warning("Worker %s is out of service: it %s.", self.link.url, fault)
-        elif self._fault is None:
+        elif self.fault is None:
             logger.info("Waiting for worker %s: it %s.", self.link.url, fault)
-        self.available, self._fault = False, fault
+        self.is_healthy, self.available, self.fault = False, False, fault
+
+    def set_draining(self, is_draining: bool) -> None:
+        if is_draining != self.is_draining:
+            logger.info("Worker %s is %sdraining.", self.link.url, "no longer " * (not is_draining))
+        self.is_draining, self.available = is_draining, self.is_healthy and not is_draining
+
+    def close(self, reason: str) -> None:
+        self.is_healthy, self.available, self.fault = False, False, reason
+        self.forget_cache()
+        self.abort_requests(reason)
+        self.link.close()
 
     def abort_requests(self, reason: str) -> None:
         for connection in self.connections:
