@@ -9,6 +9,7 @@ from coda import wire
 from tests.gateway.answers import APIS, CHAT
 from tests.gateway.mocks import MockWorker, conversation, gateway_before, rig_of, running, until
 
+ASIDE = {"mode": wire.STEPPED_ASIDE, "knows_sessions": False}
 KEY = {"x-api-key": "key-of-ann"}
 
 
@@ -60,7 +61,7 @@ async def test_stock_older_and_newer_workers_all_serve_and_keep_their_sessions()
     newer = OtherVersion({"boot_id": "b", "sessions": {}, "mode": "new", "novel": [{}]}, keep)
     older.more_tiers, newer.more_tiers = [], [7]
     unreadable = OtherVersion({"version": 2, "boot_id": "c", "num_running": 99})
-    aside = MockWorker({"mode": wire.STEPPED_ASIDE})
+    aside = MockWorker(dict(ASIDE))
     workers = [MockWorker(), older, newer, unreadable, aside]
     async with running(workers), gateway_before(workers) as rig:
         await rig.gateway.wait_ready(5)
@@ -74,8 +75,7 @@ async def test_stock_older_and_newer_workers_all_serve_and_keep_their_sessions()
 
 
 async def test_worker_that_stepped_aside_keeps_its_sessions_beside_a_lighter_one():
-    aside = {"mode": wire.STEPPED_ASIDE}
-    async with rig_of([MockWorker(dict(aside)), MockWorker(dict(aside))]) as rig:
+    async with rig_of([MockWorker(dict(ASIDE)), MockWorker(dict(ASIDE))]) as rig:
         home = (await rig.round(session="s")).worker
         home.snapshot["num_running"] = 2
         await home.published()

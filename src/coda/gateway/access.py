@@ -91,13 +91,14 @@ class Users:
             place = f"line {number} of {self._file.path}"
             key, *rest = line.split(maxsplit=1)
             check_key(key, f"The key on {place}")
-            name = rest[0] if rest else ""
-            if len(name) > MAX_NAME_CHARS:
-                raise UserError(f"The name on {place} is over {MAX_NAME_CHARS} characters. Cut it.")
-            # With the two swapped, the name would be the key, and the key would reach the logs.
-            if name and not (name.startswith("user=") and name[5:].strip()):
-                raise UserError(f"The key on {place} has a space. To name it: KEY user=NAME.")
-            caller = _caller(key, name[5:].strip())
+            # Without the label, a line with the two swapped would let in whoever knows the name.
+            label, _, name = "".join(rest).partition("=")
+            if rest and (label != "user" or not 0 < len(name) <= MAX_NAME_CHARS):
+                raise UserError(
+                    f"Cannot read {place}. Write KEY, or KEY user=NAME "
+                    f"with a name of at most {MAX_NAME_CHARS} characters."
+                )
+            caller = _caller(key, name.strip())
             if callers.setdefault(_digest(key), caller) != caller:
                 raise UserError(f"The key on {place} is another user's too. Give each their own.")
         self._callers = self._fixed | callers

@@ -1,7 +1,7 @@
 """From a client's request to what is sent on: the target, the headers, and the session."""
 
+import random
 import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -36,6 +36,7 @@ _FORWARDED_HEADERS = (
     "traceparent",
     "tracestate",
 )
+_random_bits = random.Random().getrandbits  # An id need only be unique, and this saves a syscall.
 _ToolName = Annotated[str, msgspec.Meta(max_length=wire.MAX_TOOL_NAME_CHARS)]
 _decode_tools = msgspec.json.Decoder(
     Annotated[list[_ToolName], msgspec.Meta(max_length=wire.MAX_TOOLS)]
@@ -81,7 +82,7 @@ class Call:
 def request_id_of(headers: Mapping[str, str]) -> str:
     """The client's, if it is a plain one."""
     given = headers.get(REQUEST_ID_HEADER)
-    return given if given and _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+    return given if given and _REQUEST_ID.fullmatch(given) else f"{_random_bits(128):032x}"
 
 
 def prepare_call(

@@ -54,7 +54,7 @@ class Round:
 
 
 class Observer:
-    """Override what you need. Calls come on the event loop, in a request's path: never wait."""
+    """Override what you need. Calls come in order, on the event loop: never wait in one."""
 
     def round_started(self, round_: Round) -> None:
         """The request has been read and accepted. `round_ended` always follows."""
@@ -79,6 +79,21 @@ class Observer:
 
 
 class Observers(list[Observer]):
+    def __init__(self, *observers: Observer) -> None:
+        super().__init__(observers)
+        self._news: list[tuple[str, Round]] = []
+
+    def tell_soon(self, event: str, round_: Round) -> None:
+        """In the loop's next turn. By then, what this turn has written is on its way."""
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._tell_news)
+        self._news.append((event, round_))
+
+    def _tell_news(self) -> None:
+        news, self._news = self._news, []
+        for event, round_ in news:
+            self.tell(event, round_)
+
     def tell(self, event: str, *details: object) -> None:
         """Call the method `event` of each. One that raises is logged and told nothing more."""
         for observer in tuple(self):

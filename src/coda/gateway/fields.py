@@ -7,6 +7,7 @@ depend on how many values it packs.
 import re
 from collections.abc import Callable
 from itertools import count
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -31,12 +32,14 @@ _STEERING = (
     "ec_transfer_params",
     "vllm_xargs",
 )
+_steering_fields = attrgetter(*_STEERING)
 _STEERING_XARGS = ("session_id", "coda", "kv_", "ec_")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(
     rb"((?:[^\\]++|\\[^u]|\\u[dD][89abAB]..\\u[dD][c-fC-F]|\\u(?![dD][89a-fA-F]))*+)(\\u....|.*)",
     re.DOTALL,
 )
+_decode_string = msgspec.json.Decoder(str).decode
 _MAX_LONE_SURROGATES = 1024
 _MAX_COUNTED_BYTES = 2**19
 
@@ -73,7 +76,7 @@ class Fields(msgspec.Struct, gc=False):
         if len(self.model) > MAX_MODEL_BYTES:
             raise ApiError(400, f"The model's name is over {MAX_MODEL_BYTES} bytes.")
         try:
-            return msgspec.json.decode(self.model, type=str)
+            return _decode_string(self.model)
         except msgspec.DecodeError:
             return ""
 
@@ -93,7 +96,7 @@ class Fields(msgspec.Struct, gc=False):
         return [raw for raw in msgspec.structs.astuple(head) if raw] if head else []
 
     def estimate_tokens(self, body_bytes: int) -> int:
-        if re.match(rb"[\[\s]+\d", self.prompt):
+        if self.prompt and re.match(rb"[\[\s]+\d", self.prompt):
             sample = bytes(memoryview(self.prompt)[:_MAX_COUNTED_BYTES])
             return sample.count(b",") * len(self.prompt) // len(sample) + 1
         return body_bytes // BYTES_PER_TOKEN + 1
@@ -122,7 +125,7 @@ def inspect(
         model = served_name(requested)
         if model != requested:
             body = _rewritten(readable, model=model)
-        elif any(getattr(fields, name) for name in _STEERING):
+        elif any(_steering_fields(fields)):
             body = _rewritten(readable)
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None

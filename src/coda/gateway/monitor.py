@@ -196,9 +196,6 @@ class Monitor:
                 )
             return status >= 500
         self._snapshot_problem = None
-        if snapshot.mode == wire.STEPPED_ASIDE:
-            # It no longer follows sessions. Dated before every round, it refutes none of them.
-            poll = poll._replace(tick=0)
         self._placement.end_poll(worker, poll, snapshot)
         self._observers.tell("snapshot_taken", worker, snapshot)
         return True

@@ -94,7 +94,7 @@ class Relay:
 
     def _tell(self, event: str) -> None:
         if self._call.endpoint.generates:
-            self._shared.observers.tell(event, self._round)
+            self._shared.observers.tell_soon(event, self._round)
 
     async def _try_workers(self) -> web.StreamResponse:
         call, shared = self._call, self._shared
@@ -248,7 +248,8 @@ class Relay:
                     if round_.first_token_at is not None:
                         round_.output_tokens = reply.output_tokens
                         connection.shortcut = pass_on if is_chunked else None
-                    await self._write(events)
+                    is_last = connection.is_complete and not splitter.pending
+                    await self._write(events, is_last=is_last)
                 elif len(splitter.pending) > max_event_bytes:
                     raise LinkError("sent an event that is too large")
             elif connection.is_complete:
@@ -305,11 +306,11 @@ class Relay:
         await self._write(SSE_COMMENT if is_too_early else protocol.heartbeat)
         self._num_quiet_ticks = 1
 
-    async def _write(self, data: bytes) -> None:
+    async def _write(self, data: bytes, *, is_last: bool = False) -> None:
         """Waits while the client is behind, which in turn stops our reading from the worker."""
         assert self._stream is not None
         self._num_quiet_ticks, self._is_writing = 0, True
-        await self._stream.write(data)
+        await (self._stream.write_eof(data) if is_last else self._stream.write(data))
         self._is_writing = False
 
     def _tick(self) -> None:

@@ -60,7 +60,7 @@ class Gateway:
         timing, limits = config.timing, config.limits
         self.url, self.config = "", config
         self.users = Users(config)
-        self.observers = Observers([RoundLog()] if config.logs_rounds else [])
+        self.observers = Observers(RoundLog()) if config.logs_rounds else Observers()
         self.pool = pool = Pool(config, self.observers)
         self.workers, self.placement, self.models = pool.workers, pool.placement, pool.models
         self._budget = BodyBudget(limits)
