@@ -1,7 +1,9 @@
 import asyncio
+import json
 import re
 import signal
 import socket
+import ssl
 import sys
 
 import aiohttp
@@ -14,7 +16,8 @@ from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.settings import Routing
 from tests.gateway.answers import CHAT, DONE, Turn
-from tests.gateway.mocks import MockWorker, conversation
+from tests.gateway.certificates import certify
+from tests.gateway.mocks import MockWorker, conversation, running
 
 
 @pytest.mark.parametrize("num_signals", [1, 2])
@@ -56,12 +59,55 @@ async def test_sigterm_drains_and_a_second_one_cuts_that_short(num_signals, tmp_
         await worker.kill()
 
 
+async def test_gateway_set_up_by_a_file_serves_https_and_logs_only_json(tmp_path):
+    cert, _ = certify(tmp_path)
+    (tmp_path / "keys").write_text("key-of-ann user=Ann\n")
+    (tmp_path / "coda.toml").write_text(
+        'worker-file = "workers"\napi-key-file = "keys"\nalias = ["claude-*"]\n'
+        'tls-cert = "cert"\ntls-key = "key"\nlog-format = "json"\n'
+    )
+    async with running(1) as (worker,), asyncio.timeout(60), aiohttp.ClientSession() as client:
+        (tmp_path / "workers").write_text(worker.url)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "coda.cli", "gateway", "--settings=coda.toml"),
+            stderr=asyncio.subprocess.PIPE,
+            env={"CODA_PORT": "0"},
+            cwd=tmp_path,
+        )
+        try:
+            log = await process.stderr.readuntil(b"routing.")
+            port = int(re.search(rb"Listening on https://127.0.0.1:(\d+)", log)[1])
+            with pytest.raises(aiohttp.ClientError):
+                await client.get(f"http://127.0.0.1:{port}/health")
+            response = await client.post(
+                f"https://localhost:{port}{CHAT}",
+                json=conversation(CHAT, model="claude-opus"),
+                headers={"x-api-key": "key-of-ann"},
+                ssl=ssl.create_default_context(cafile=cert),
+            )
+            assert b"Done." in await response.read()
+        finally:
+            process.terminate()
+        log += await process.stderr.read()
+        assert await process.wait() == 0
+    lines = [json.loads(line) for line in log.splitlines()]
+    assert {line["level"] for line in lines} == {"info"}
+    assert [(line["user"], line["model"]) for line in lines if "user" in line] == [("Ann", "mock")]
+    assert worker.seen[0].json["model"] == "mock"
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
         (["--worker=localhost:1"], "not a worker's URL"),
         (["--worker=http://127.0.0.1:port"], "not a worker's URL"),
         (["--worker={url}/"], "listed twice"),
+        (["--worker-dns=workers:8000"], "not a worker's URL"),
+        (["--worker-file=missing"], "Cannot read"),
+        (["--worker-ca=/dev/null"], "Check --worker-ca"),
+        (["--tls-key=key"], "Pass --tls-cert"),
+        (["--tls-cert=/dev/null"], "not a certificate"),
+        (["--settings=missing"], "Check --settings"),
         (["--policy=best"], "Unknown policy"),
         (["--host=0.0.0.0"], "no API key is set"),
         (["--api-key="], "An API key is empty"),

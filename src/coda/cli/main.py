@@ -7,12 +7,17 @@ import typer
 from coda.cli import trace
 from coda.cli.bench import bench
 from coda.cli.connect import connect
+from coda.cli.doctor import doctor
 from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
+from coda.cli.flags import flags
 from coda.cli.gateway import gateway
 from coda.cli.plan import plan
 from coda.cli.profile import profile
+from coda.cli.scale import scale
 from coda.cli.serve import serve
+from coda.cli.settings_file import with_settings
 from coda.cli.simulate import simulate
+from coda.cli.switch import switch
 from coda.cli.worker import worker
 from coda.errors import UserError
 
@@ -23,9 +28,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, worker, profile):
-    app.command(context_settings=PASS_UNKNOWN_FLAGS)(command)
-for command in (gateway, connect, bench, simulate, plan):
+for command in (serve, worker, profile, doctor, flags):
+    app.command(context_settings=PASS_UNKNOWN_FLAGS)(with_settings(command))
+app.command()(with_settings(gateway))
+for command in (switch, scale, connect, bench, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")
 
