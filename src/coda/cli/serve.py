@@ -1,29 +1,67 @@
 """`coda serve`."""
 
 import sys
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from coda.cli.engine_flags import (
     ModelAndFlags,
-    PresetName,
-    ProfilePath,
+    PolicyFlags,
+    SloFlags,
     Switches,
     TierFlags,
-    TtftFlags,
     as_flags,
     choose_model,
 )
-from coda.cli.gateway import GatewayFlags
+from coda.cli.gateway import GatewayFlags, LogFormat
 from coda.cli.groups import with_groups
 from coda.engine.models import CPU_DEFAULT
 from coda.errors import UserError
-from coda.settings import DEFAULT_PRESET, home
+from coda.fleet import MAX_WORKERS
+from coda.settings import parse_size
+from coda.wire import ADMIN_KEY_VARIABLE
 
 if TYPE_CHECKING:
-    from coda.gateway.config import GatewayConfig
+    from coda.fleet.host import Fleet
+    from coda.gateway.server import Gateway
+
+WORKER_ARGUMENTS = ["-m", "coda.cli", "worker"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    """What is asked of the workers, wherever they run."""
+
+    arguments: list[str] | None
+    num_workers: int | None
+    policy: str
+    tiers: TierFlags
+    coda_flags: list[str]
+    key: str
+    admin_environment: dict[str, str]
+    port: int
+    verbose: bool
+    say: Callable[[str], None]
+
+    def choose_model(self, *, has_gpu: bool) -> tuple[str, list[str]]:
+        model, flags = choose_model(self.arguments, has_gpu=has_gpu, any_vllm=True)
+        _refuse_other_listeners(flags)
+        return model, flags
+
+    def disk_flags(self) -> list[str]:
+        """Undivided: a host's workers keep one count, in the folder."""
+        names = ("disk", "disk_size", "disk_writes_per_day")
+        given = {name: value for name in names if (value := getattr(self.tiers, name)) is not None}
+        return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+
+    def say_starting(self, model: str, place: str) -> None:
+        caveat = " This model is for trying Coda out: it is too small to drive an agent."
+        caveat *= model == CPU_DEFAULT
+        self.say(f"Starting {model} on {place}, policy {self.policy}.{caveat}")
 
 
 @with_groups
@@ -31,64 +69,125 @@ def serve(
     *,
     arguments: ModelAndFlags = None,
     workers: Annotated[
-        int | None, Option(min=1, max=256, help="Divide the GPUs, or the cores, among this many.")
+        int | None,
+        Option(min=1, max=MAX_WORKERS, help="Divide the GPUs, or the cores, among this many."),
     ] = None,
-    policy: PresetName = DEFAULT_PRESET,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run the workers on Ray: HOST:PORT, auto, or local."),
+    ] = None,
+    chosen: PolicyFlags,
     tiers: TierFlags,
-    profile: ProfilePath = None,
     verbose: Annotated[bool, Option("--verbose", help="Show vLLM's log too.")] = False,
     front: GatewayFlags,
-    slo: TtftFlags,
+    slo: SloFlags,
     switches: Switches,
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""
     import logging
-    import os
     import secrets
+    from contextlib import nullcontext
 
-    from coda.fleet import devices, host, local
+    from coda.fleet import host, ray_start
     from coda.gateway.access import bind
 
-    config = front.config(switches.apply(policy).routing)
-    gpus = devices.gpus()
-    dram_bytes, disk_bytes = tiers.sizes(has_gpu=bool(gpus))
+    key = secrets.token_urlsafe(32)
+    config = replace(front.config(switches.apply(chosen.policy).routing, slo), worker_key=key)
     listener = bind(config)  # Before the slow start, so that a port in use is reported at once.
-    model, flags = choose_model(arguments, has_gpu=bool(gpus))
+    coda_flags = [*as_flags(slo, switches), f"--policy={chosen.policy}"]
+    coda_flags += ["--observe"] if chosen.observe else []
+    coda_flags += [f"--profile={chosen.profile}"] if chosen.profile else []
 
-    _refuse_other_listeners(flags)
-    if workers is None:
+    front.start_logging(logging.WARNING)
+    logger = logging.getLogger("coda.fleet")
+    logger.setLevel(logging.INFO)
+    is_json = front.log_format is LogFormat.JSON
+    plan = _Plan(
+        arguments=arguments,
+        num_workers=workers,
+        policy=chosen.policy,
+        tiers=tiers,
+        coda_flags=coda_flags,
+        key=key,
+        admin_environment={ADMIN_KEY_VARIABLE: config.admin_key} if config.admin_key else {},
+        port=listener.getsockname()[1],
+        verbose=verbose,
+        say=logger.info if is_json else partial(print, file=sys.stderr, flush=True),
+    )
+
+    def on_ready(gateway: "Gateway") -> None:
+        if is_json:
+            plan.say(f"Coda is serving at {gateway.url}")
+        else:
+            _announce(gateway)
+
+    with nullcontext() if ray is None else ray_start.connected(ray):
+        fleet = _here(plan) if ray is None else _on_ray(plan, ray == ray_start.EMBEDDED)
+        host.run(fleet, config, listener, on_ready)
+
+
+def _here(plan: _Plan) -> "Fleet":
+    import os
+
+    from coda.fleet import devices, host, local
+
+    gpus = devices.gpus()
+    dram_bytes, _ = plan.tiers.sizes(has_gpu=bool(gpus))
+    model, flags = plan.choose_model(has_gpu=bool(gpus))
+    if plan.num_workers is None:
         shares = [devices.Share()]
     elif gpus:
-        shares = devices.divide_gpus(workers, gpus, flags)
+        shares = devices.divide_gpus(plan.num_workers, gpus, flags)
     else:
-        shares = devices.divide_cores(workers, sorted(os.sched_getaffinity(0)))
-    command = [sys.executable, "-m", "coda.cli", "worker", model, *flags, *as_flags(slo, switches)]
-    command += [f"--policy={policy}", f"--dram={dram_bytes // len(shares)}"]
-    command += [f"--disk={tiers.disk}", f"--disk-size={disk_bytes}"] if tiers.disk else []
-    command += [f"--profile={profile}"] if profile else []
-
-    logs, key = home() / "logs", secrets.token_urlsafe(32)
-    try:
-        logs.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot create {logs}: {error.strerror}. Set CODA_HOME.") from None
-    port = listener.getsockname()[1]
-    fleet = [
+        shares = devices.divide_cores(plan.num_workers, sorted(os.sched_getaffinity(0)))
+    command = [sys.executable, *WORKER_ARGUMENTS, model, *flags, *plan.coda_flags]
+    command += [f"--dram={dram_bytes // len(shares)}", *plan.disk_flags()]
+    logs = local.log_folder()
+    workers = [
         local.LocalWorker(
-            f"worker {i}", command, share, key, logs / f"{port}-worker-{i}.log", _say, verbose
+            f"worker {i}",
+            command,
+            replace(share, environment=share.environment | plan.admin_environment),
+            plan.key,
+            logs / f"{plan.port}-worker-{i}.log",
+            plan.say,
+            plan.verbose,
         )
         for i, share in enumerate(shares)
     ]
-    config = replace(config, workers=[worker.url for worker in fleet], worker_key=key)
-
     place = "the GPU" if gpus else "the CPU"
     if len(gpus) > 1:
         place = f"{len(shares)} worker{'s' * (len(shares) > 1)} ({len(gpus)} GPUs are visible)"
-    caveat = " This model is for trying Coda out: it is too small to drive an agent."
-    _say(f"Starting {model} on {place}, policy {policy}.{caveat * (model == CPU_DEFAULT)}")
-    _say(f"vLLM's log: {fleet[0].log_path}")
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    host.run(fleet, config, listener, on_ready=lambda url, name: _announce(url, name, config))
+    plan.say_starting(model, place)
+    plan.say(f"vLLM's log: {workers[0].log_path}")
+    return host.LocalFleet(workers)
+
+
+def _on_ray(plan: _Plan, is_embedded: bool) -> "Fleet":
+    from coda.fleet import ray_fleet, ray_keeper
+
+    dram_bytes = None if plan.tiers.dram is None else parse_size(plan.tiers.dram)
+    plan.tiers.disk_limits(
+        1 if dram_bytes is None else dram_bytes
+    )  # What depends on a host is checked there.
+    need, num_workers = ray_fleet.need_of(plan.arguments or []), plan.num_workers or 1
+    model, flags = plan.choose_model(has_gpu=need.is_gpu)
+    if is_embedded and num_workers > (room := ray_fleet.room_for(need)):
+        raise UserError(
+            f"This machine has room for {room} of the {num_workers} workers, at {need} each. "
+            f"Lower --workers or {'--tensor-parallel-size' if need.is_gpu else 'OMP_NUM_THREADS'}."
+        )
+    launch = ray_keeper.Launch(
+        arguments=[*WORKER_ARGUMENTS, model, *flags, *plan.coda_flags],
+        disk_flags=plan.disk_flags(),
+        dram_bytes=dram_bytes,
+        key=plan.key,
+        admin_environment=plan.admin_environment,
+        log_prefix=str(plan.port),
+        verbose=plan.verbose,
+    )
+    plan.say_starting(model, f"Ray, {num_workers} worker{'s' * (num_workers > 1)} of {need}")
+    return ray_fleet.RayFleet(launch, need, num_workers, plan.say)
 
 
 def _refuse_other_listeners(flags: list[str]) -> None:
@@ -99,27 +198,25 @@ def _refuse_other_listeners(flags: list[str]) -> None:
         if flag.replace("_", "-").startswith(("--ssl-", "--uds", "--headless")):
             raise UserError(
                 f"{flag.partition('=')[0]} would hide the workers from the gateway. "
-                "For TLS, put a proxy in front of Coda."
+                "For TLS, use --tls-cert and --tls-key."
             )
     if os.environ.get("VLLM_API_KEY"):
         raise UserError("The gateway checks keys. Set CODA_API_KEY in place of VLLM_API_KEY.")
 
 
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
-def _announce(url: str, model: str, config: "GatewayConfig") -> None:
+def _announce(gateway: "Gateway") -> None:
     import json
     import shlex
 
+    url, model = gateway.url, next(iter(gateway.models.names), None)
     messages = [{"role": "user", "content": "Write a haiku about caches."}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 48})
-    key = ' -H "Authorization: Bearer $CODA_API_KEY"' if config.api_keys else ""
+    key = ' -H "Authorization: Bearer $CODA_API_KEY"' if gateway.config.has_keys else ""
     print(
         f"\nCoda is serving at {url}\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n\n"
+        f"The dashboard: {url}/dashboard\n"
         f"To connect an agent: coda connect claude --url {url}   (or codex, opencode)",
         flush=True,
     )

@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from argparse import ArgumentParser
+from argparse import ArgumentError, ArgumentParser
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -43,12 +43,12 @@ def divide_cores(num_workers: int, cores: Sequence[int]) -> list[Share]:
 
 def divide_gpus(num_workers: int, names: Sequence[str], flags: Sequence[str]) -> list[Share]:
     """Each gets what vLLM's flags ask for, or else an equal power of two, tensor parallel."""
-    tensor, pipeline = _parallel_sizes(flags)
+    tensor, others = parallel_sizes(flags)
     added: tuple[str, ...] = ()
     if tensor is None:
-        tensor = 1 << max(0, (len(names) // (num_workers * pipeline)).bit_length() - 1)
+        tensor = 1 << max(0, (len(names) // (num_workers * others)).bit_length() - 1)
         added = ("--tensor-parallel-size", str(tensor))
-    each = tensor * pipeline
+    each = tensor * others
     if each * num_workers > len(names):
         raise UserError(
             f"{num_workers} workers need {each * num_workers} GPUs, and {len(names)} are visible. "
@@ -60,12 +60,17 @@ def divide_gpus(num_workers: int, names: Sequence[str], flags: Sequence[str]) ->
     ]
 
 
-def _parallel_sizes(flags: Sequence[str]) -> tuple[int | None, int]:
-    parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--tensor-parallel-size", "--tensor_parallel_size", "-tp", dest="tensor")
-    parser.add_argument("--pipeline-parallel-size", "--pipeline_parallel_size", "-pp", dest="pipe")
-    sizes, _ = parser.parse_known_args(flags)
-    for size in (sizes.tensor, sizes.pipe):
-        if size is not None and not (size.isdecimal() and int(size) > 0):
-            raise UserError(f"A parallel size must be a whole number above 0, not {size!r}.")
-    return sizes.tensor and int(sizes.tensor), int(sizes.pipe or 1)
+def parallel_sizes(flags: Sequence[str]) -> tuple[int | None, int]:
+    """The tensor parallel size if vLLM's flags give one, and the product of the other sizes."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for kind, short in (("tensor", "-tp"), ("pipeline", "-pp"), ("prefill-context", "-pcp")):
+        name = f"{kind}-parallel-size"
+        parser.add_argument(f"--{name}", f"--{name.replace('-', '_')}", short, dest=short[1:])
+    try:
+        sizes, _ = parser.parse_known_args(flags)
+    except ArgumentError as error:
+        raise UserError(f"{error.argument_name} needs a number after it.") from None
+    for size in vars(sizes).values():
+        if size is not None and not (size.isdecimal() and len(size) < 5 and int(size) > 0):
+            raise UserError(f"A parallel size must be a whole number from 1 to 9999, not {size!r}.")
+    return sizes.tp and int(sizes.tp), int(sizes.pp or 1) * int(sizes.pcp or 1)

@@ -1,30 +1,49 @@
-"""One host's whole service: local workers, and the gateway before them."""
+"""The whole service of `coda serve`: a fleet of workers, and the gateway before them."""
 
 import asyncio
 import signal
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from typing import Protocol
 
-import aiohttp
 import uvloop
 
 from coda.fleet.local import LocalWorker, running
 from coda.gateway.config import GatewayConfig
 from coda.gateway.process import tune_process
-from coda.gateway.server import serve
+from coda.gateway.server import Gateway, serve
+
+
+class Fleet(Protocol):
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Lasts longer than the gateway. No worker is left on exit."""
+
+    async def join(self, gateway: Gateway) -> None:
+        """Gives the gateway its workers, and returns when the service can be announced."""
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFleet:
+    workers: Sequence[LocalWorker]
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return running(self.workers)
+
+    async def join(self, gateway: Gateway) -> None:
+        for worker in self.workers:
+            gateway.pool.add(worker.url)
+        await gateway.wait_ready(len(self.workers))
 
 
 def run(
-    workers: Sequence[LocalWorker],
+    fleet: Fleet,
     config: GatewayConfig,
     listener: socket.socket,
-    on_ready: Callable[[str, str], None],
+    on_ready: Callable[[Gateway], None],
 ) -> None:
-    """Serve until a signal, then drain and stop the workers. A second signal cuts the drain short.
-
-    `on_ready` gets the gateway's URL and the name that the model is served under.
-    """
+    """Serve until a signal, then drain and stop the workers. A second one cuts the drain short."""
 
     async def main() -> None:
         task, is_stopping = asyncio.current_task(), False
@@ -35,12 +54,11 @@ def run(
 
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             asyncio.get_running_loop().add_signal_handler(number, on_signal)
-        async with running(workers):
+        async with fleet.running():
             try:
-                model = await _served_model(config)
                 async with serve(config, listener) as gateway:
-                    await gateway.wait_ready(len(workers))
-                    on_ready(gateway.url, model)
+                    await fleet.join(gateway)
+                    on_ready(gateway)
                     await asyncio.Event().wait()
             finally:
                 is_stopping = True
@@ -48,12 +66,3 @@ def run(
     tune_process()
     with suppress(asyncio.CancelledError):
         uvloop.run(main())
-
-
-async def _served_model(config: GatewayConfig) -> str:
-    headers = {"Authorization": f"Bearer {config.worker_key}"}
-    async with (
-        aiohttp.ClientSession(headers=headers) as http,
-        http.get(f"{config.workers[0]}/v1/models") as response,
-    ):
-        return str((await response.json())["data"][0]["id"])

@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import socket
-import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -17,6 +16,7 @@ import aiohttp
 from coda.errors import UserError
 from coda.fleet import shared_memory
 from coda.fleet.devices import Share
+from coda.settings import home
 from coda.wire import LOG_MARK, WORKER_KEY_VARIABLE
 
 SUPERVISED_VARIABLE = "CODA_SUPERVISED"
@@ -43,16 +43,18 @@ class LocalWorker:
         log_path: Path,
         say: Callable[[str], None],
         verbose: bool = False,
+        host: str = "127.0.0.1",
     ) -> None:
         self.name, self.log_path = name, log_path
         self._share, self._key, self._say, self._verbose = share, key, say, verbose
         # Bound but not listening: the worker can bind it too, and nothing else is given the port.
-        self._reservation = socket.socket()
+        is_ipv6 = ":" in host
+        self._reservation = socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET)
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation.bind((host, 0))
         port = self._reservation.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self._command = [*command, *share.flags, "--host", "127.0.0.1", "--port", str(port)]
+        self.url = f"http://[{host}]:{port}" if is_ipv6 else f"http://{host}:{port}"
+        self._command = [*command, *share.flags, "--host", host, "--port", str(port)]
         self._process: asyncio.subprocess.Process | None = None
         self._reader: asyncio.Task[None] | None = None
         self._recent_lines: deque[str] = deque(maxlen=1000)
@@ -98,7 +100,7 @@ class LocalWorker:
             delay_s = 0 if time.monotonic() - started > MAX_RESTART_DELAY_S else delay_s
             self._say(f"{self.name} exited with status {status}; restarting. Log: {self.log_path}")
             await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s + 1, MAX_RESTART_DELAY_S)
+            delay_s = next_delay(delay_s)
             try:
                 await self.start()
                 self._say(f"{self.name} is back.")
@@ -147,15 +149,48 @@ class LocalWorker:
                     self._say(f"{self.name}:{line.partition(LOG_MARK)[2]}")
 
 
-def stop_with_supervisor() -> None:
-    """For a worker: end this process as SIGTERM would, once its standard input closes."""
+def next_delay(delay_s: float) -> float:
+    return min(2 * delay_s + 1, MAX_RESTART_DELAY_S)
 
-    def watch() -> None:
+
+def log_folder() -> Path:
+    folder = home() / "logs"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot create {folder}: {error.strerror}. Set CODA_HOME.") from None
+    return folder
+
+
+def stop_with_supervisor() -> None:
+    """For a worker: once its standard input closes, do what `LocalWorker.stop` would have done.
+
+    The watcher is a process, so that it also cleans up after a worker that hangs or is killed.
+    Ray kills an actor's children, but not theirs: the engine would go on holding its GPUs.
+    """
+    worker = os.getpid()
+    if os.fork():
+        return
+
+    def wait_for_exit() -> None:
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        while os.getppid() == worker and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    try:
+        os.closerange(1, 3)
         while os.read(0, 1024):
             pass
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()
+        with suppress(ProcessLookupError):
+            os.kill(worker, signal.SIGTERM)  # The id is not reused while we are in its group.
+        wait_for_exit()
+        os.setpgid(0, 0)
+        with suppress(ProcessLookupError):
+            os.killpg(worker, signal.SIGKILL)
+        wait_for_exit()
+        shared_memory.sweep()
+    finally:
+        os._exit(0)
 
 
 def failure_cause(lines: Iterable[str], status: int | None) -> str:

@@ -1,0 +1,112 @@
+"""The Ray actor that keeps one worker running on its node, as `coda serve` does on one host."""
+
+import asyncio
+import os
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ray
+
+from coda.fleet import shared_memory
+from coda.fleet.devices import Share
+from coda.fleet.local import LocalWorker, log_folder
+
+_SHARED_PREFIXES = ("VLLM_", "HF_", "NCCL_", "PYTORCH_")
+_MAX_UNREAD_LINES = 1000
+
+
+def _shared_environment() -> dict[str, str]:
+    shared = {key: value for key, value in os.environ.items() if key.startswith(_SHARED_PREFIXES)}
+    shared.pop("VLLM_HOST_IP", None)
+    return shared
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    """How every worker is started.
+
+    It travels as a call's argument, from us to the actor. In a runtime environment, Ray would put
+    its keys on a command line.
+    """
+
+    arguments: Sequence[str]
+    """For the node's own Python."""
+    disk_flags: Sequence[str] = ()
+    """Apart from the others, as the disk tier needs DRAM."""
+    dram_bytes: int | None = None
+    """A host's whole budget. None: the default, as measured there."""
+    key: str = field(repr=False)
+    admin_environment: dict[str, str] = field(repr=False)
+    log_prefix: str
+    verbose: bool = False
+    folder: Path = field(default_factory=Path.cwd)
+    environment: dict[str, str] = field(default_factory=_shared_environment, repr=False)
+    """Where a node sets a variable itself, its value holds."""
+
+
+class Keeper:
+    """If this process ends in any way, the worker notices and ends too."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=_MAX_UNREAD_LINES)
+        self._has_lines = asyncio.Event()
+        self._worker: LocalWorker | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def node_id(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def dram_budget(self, requested: int | None, has_gpu: bool) -> int:
+        return shared_memory.dram_budget(requested, has_gpu=has_gpu)
+
+    async def start(self, name: str, launch: Launch, flags: Sequence[str], threads: int) -> str:
+        """The worker's URL, once it serves. `threads` is 0 on GPUs, which Ray has assigned."""
+        with suppress(OSError):  # Relative paths mean the same wherever the folder is shared.
+            os.chdir(launch.folder)
+        self._undo_niceness(name)
+        environment = {k: v for k, v in launch.environment.items() if k not in os.environ}
+        environment |= launch.admin_environment
+        if threads:
+            environment |= {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+        self._worker = LocalWorker(
+            name,
+            [sys.executable, *launch.arguments],
+            Share(tuple(flags), environment),
+            launch.key,
+            log_folder() / f"{launch.log_prefix}-{name.replace(' ', '-')}.log",
+            self._say,
+            launch.verbose,
+            host=ray.util.get_node_ip_address(),
+        )
+        self._task = asyncio.create_task(self._worker.start())
+        await self._task
+        self._task = asyncio.create_task(self._worker.keep_running())
+        return self._worker.url
+
+    async def news(self) -> list[str]:
+        """Waits for lines to show. So the call is always open, and fails when the node is lost."""
+        await self._has_lines.wait()
+        self._has_lines.clear()
+        return [self._lines.popleft() for _ in range(len(self._lines))]
+
+    async def stop(self) -> None:
+        if self._worker and self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            await self._worker.stop()
+
+    def _undo_niceness(self, name: str) -> None:
+        """Ray lowers its actors' priority, and the worker would inherit that from this thread."""
+        try:
+            if os.getpriority(os.PRIO_PROCESS, 0) > 0:
+                os.setpriority(os.PRIO_PROCESS, 0, 0)
+        except PermissionError:
+            self._say(f"{name} has a low CPU priority. Start Ray with RAY_worker_niceness=0.")
+
+    def _say(self, line: str) -> None:
+        self._lines.append(line)
+        self._has_lines.set()
