@@ -1,0 +1,90 @@
+# Checked against Kubernetes' schemas, but never run on a cluster. See docs/clusters.md.
+apiVersion: v1
+kind: Service
+metadata:
+  name: coda
+spec:
+  selector:
+    app.kubernetes.io/name: coda-gateway
+  sessionAffinity: ClientIP
+  ports:
+    - name: http
+      port: 8000
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: coda-gateway
+spec:
+  replicas: 1
+  strategy:
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: coda-gateway
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: coda-gateway
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 140
+      containers:
+        - name: gateway
+          image: coda-gateway
+          args:
+            - gateway
+            - --host=0.0.0.0
+            - --port=8000
+            - --worker-dns=http://coda-workers:8000
+            - --api-key-file=/etc/coda/api-keys
+            - --drain-timeout=120
+            - --log-format=json
+          env:
+            - name: CODA_WORKER_KEY
+              valueFrom:
+                secretKeyRef: {name: coda, key: worker-key}
+            - name: CODA_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: coda, key: admin-key}
+          ports:
+            - name: http
+              containerPort: 8000
+          resources:
+            requests:
+              cpu: "1"
+              memory: 1Gi
+            limits:
+              memory: 1Gi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+            runAsNonRoot: true
+            seccompProfile: {type: RuntimeDefault}
+          # Not /health: with no worker, clients should get the gateway's 503 and its Retry-After,
+          # and an operator the dashboard.
+          readinessProbe:
+            httpGet: {path: /health/live, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health/live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            preStop:  # Until the service sends it no new connections.
+              exec:
+                command: [sleep, "10"]
+          volumeMounts:
+            - {name: keys, mountPath: /etc/coda, readOnly: true}  # A subPath would never update.
+      volumes:
+        - name: keys
+          secret:
+            secretName: coda
+            items:
+              - {key: api-keys, path: api-keys}
