@@ -102,7 +102,7 @@ class Reply:
     @property
     def output_tokens(self) -> int:
         """Where the worker reports no usage, a stream has about one event for each token."""
-        return self._output_tokens or max(self._num_events, 1)
+        return self._output_tokens or self._num_events or 1
 
     @property
     def tools(self) -> list[str]:
