@@ -87,14 +87,18 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """Tokens scheduled since boot, prefill included."""
     num_running: int = 0
     num_waiting: int = 0
+    room_tokens: int | None = None
+    """The context that could still start at once, after those that wait. Negative in overload."""
     decode_lengths: list[int] = []
     sessions: dict[str, Residency] = {}
     """The most recently active sessions that have any prefix left, by session key."""
+    knows_sessions: bool = True
+    """False where `sessions` is empty because the worker cannot tell, not because KV is gone."""
     coda_version: str = ""
     preset: str = ""
     mode: str = ACTIVE
     host: str = ""
-    """Equal for workers that share shared memory, and so can read each other's DRAM and disk."""
+    """Equal for workers that read each other's DRAM. Empty for one that reads nobody's."""
     tiers: dict[str, TierUsage] = {}
     """Of `gpu`, `dram` and `disk`, those that it has. A host's workers report the same disk."""
     waits: list[Wait] = []

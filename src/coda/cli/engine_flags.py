@@ -1,7 +1,7 @@
 """The flags of the commands that start an engine."""
 
+import os
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import PackageNotFoundError, version
 from math import inf
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,20 +9,21 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from coda.cli import load
-from coda.engine import models
+from coda.engine import models, own_flags
 from coda.errors import UserError
 from coda.settings import (
+    DEFAULT_PRESET,
     PRESETS,
     Admission,
     Attention,
     Policy,
     PrefillCost,
     Reclaim,
+    WorkerSettings,
     parse_size,
     preset,
 )
 
-VLLM_VERSION = "0.35.0"
 PASS_UNKNOWN_FLAGS = {"ignore_unknown_options": True}
 
 ModelAndFlags = Annotated[
@@ -46,8 +47,14 @@ class Switches:
     patience: Annotated[
         float | None, Option(help="Mean waits added to --max-wait-ms under slo-first.")
     ] = None
+    headroom: Annotated[
+        float | None, Option(help="Mean contexts of room that late requests leave free.")
+    ] = None
     hold_ms: Annotated[
         float | None, Option(help="Keep a session's room this far into a tool call.")
+    ] = None
+    bound_step: Annotated[
+        bool | None, Option(help="Admit no more context than decodes within --slo-tbt-ms.")
     ] = None
 
     def apply(self, preset_name: str) -> Policy:
@@ -55,24 +62,19 @@ class Switches:
 
 
 @dataclass(frozen=True)
-class TtftFlags:
-    """The part of the SLO that `slo-first` aims for. `coda bench` judges by the same flags."""
+class SloFlags:
+    """What `slo-first` aims for. `coda bench` judges by the same flags."""
 
     slo_ttft: load.SloTtft = Policy().slo_ttft_ms / 1e3
     slo_ttft_ms_per_1k: load.SloTtftPer1k = Policy().slo_ttft_ms_per_1k
+    slo_tbt_ms: load.SloTbt = float(Policy().slo_tbt_ms)
 
     def apply(self, policy: Policy) -> Policy:
-        _given(self)
-        per_1k = self.slo_ttft_ms_per_1k
-        return replace(policy, slo_ttft_ms=self.slo_ttft * 1e3, slo_ttft_ms_per_1k=per_1k)
+        given = _given(self)
+        return replace(policy, slo_ttft_ms=given.pop("slo_ttft") * 1e3, **given)
 
 
-@dataclass(frozen=True)
-class SloFlags(TtftFlags):
-    slo_tbt_ms: load.SloTbt = 100.0
-
-
-def as_flags(*groups: Switches | TtftFlags) -> list[str]:
+def as_flags(*groups: Switches | SloFlags) -> list[str]:
     """The groups again, for a worker's command line."""
     flags = []
     for name, value in (item for group in groups for item in _given(group).items()):
@@ -84,7 +86,7 @@ def as_flags(*groups: Switches | TtftFlags) -> list[str]:
     return flags
 
 
-def _given(group: Switches | TtftFlags) -> dict[str, Any]:
+def _given(group: Switches | SloFlags) -> dict[str, Any]:
     """The flags that were set. Refuses a number out of range."""
     given = {name: value for name, value in asdict(group).items() if value is not None}
     for name, value in given.items():
@@ -99,6 +101,21 @@ PresetName = Annotated[str, Option("--policy", help=f"A preset: {', '.join(PRESE
 ProfilePath = Annotated[
     Path | None, Option("--profile", help="A profile to use in place of the stored one.")
 ]
+Observe = Annotated[
+    bool, Option("--observe", help="Change no decision; count what the policy would have done.")
+]
+
+
+@dataclass(frozen=True)
+class PolicyFlags:
+    policy: PresetName = DEFAULT_PRESET
+    observe: Observe = False
+    profile: ProfilePath = None
+
+    def settings(self, slo: SloFlags, switches: Switches) -> WorkerSettings:
+        profile = str(self.profile.resolve()) if self.profile else None
+        policy = slo.apply(switches.apply(self.policy))
+        return WorkerSettings(policy, profile, preset=self.policy, observe=self.observe)
 
 
 @dataclass(frozen=True)
@@ -109,46 +126,65 @@ class TierFlags:
     ] = None
     disk: Annotated[Path | None, Option(metavar="DIR", help="Also keep KV in this folder.")] = None
     disk_size: Annotated[str | None, Option(metavar="SIZE", help="The most it may hold.")] = None
+    disk_writes_per_day: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most that all workers write to --disk in a UTC day."),
+    ] = None
 
     def sizes(self, *, has_gpu: bool) -> tuple[int, int]:
-        """Bytes of DRAM and of disk."""
+        """Bytes of DRAM and of disk, known to be at hand on this host."""
         from coda.engine.tiers.disk import check_writable
         from coda.fleet.shared_memory import dram_budget
 
-        if (self.disk is None) != (self.disk_size is None):
-            raise UserError("--disk and --disk-size go together: give both.")
         requested = None if self.dram is None else parse_size(self.dram)
         dram_bytes = dram_budget(requested, has_gpu=has_gpu)
-        if self.disk is not None and not dram_bytes:
-            raise UserError("The disk tier loads through DRAM, and there is none. Raise --dram.")
-        disk_bytes = parse_size(self.disk_size or "0")
+        disk_bytes, _ = self.disk_limits(dram_bytes)
         if self.disk is not None:
             check_writable(self.disk)
         return dram_bytes, disk_bytes
 
+    def disk_limits(self, dram_bytes: int) -> tuple[int, int]:
+        """Bytes held, and bytes written a day. A second of 0 is no limit."""
+        if (self.disk is None) != (self.disk_size is None):
+            raise UserError("--disk and --disk-size go together: give both.")
+        if self.disk is not None and not dram_bytes:
+            raise UserError("The disk tier loads through DRAM, and there is none. Raise --dram.")
+        per_day = parse_size(self.disk_writes_per_day or "0")
+        if self.disk_writes_per_day is not None and not (self.disk and per_day):
+            raise UserError("--disk-writes-per-day needs --disk, and a size above 0.")
+        return parse_size(self.disk_size or "0"), per_day
 
-def choose_model(arguments: list[str] | None, *, has_gpu: bool) -> tuple[str, list[str]]:
-    """The model, known to exist as far as can be told at once, and the flags for vLLM."""
+
+def choose_model(
+    arguments: list[str] | None, *, has_gpu: bool, any_vllm: bool = False
+) -> tuple[str, list[str]]:
+    """The model, or the default one, and the flags for vLLM."""
+    from coda.engine import versions
+
+    if (mismatch := versions.mismatch()) and not any_vllm:
+        raise UserError(f"{mismatch}. Install vllm=={versions.TESTED_VLLM}.")
+    model, flags = named_model(arguments)
+    model = model or models.default(has_gpu=has_gpu)
+    check_model(model, flags)
+    return model, flags
+
+
+def named_model(arguments: list[str] | None) -> tuple[str | None, list[str]]:
+    """The first word, or `--model`, or the `model` of vLLM's `--config`; and the other flags."""
     from argparse import ArgumentParser
-
-    try:
-        installed = version("vllm")
-    except PackageNotFoundError:
-        raise UserError(
-            "This command needs vLLM. In Coda's folder, run: pip install '.[vllm]'"
-        ) from None
-    if installed.partition("+")[0] != VLLM_VERSION:
-        raise UserError(f"Coda works with vLLM {VLLM_VERSION}, and {installed} is installed.")
 
     flags = list(arguments or ())
     if flags and not flags[0].startswith("-"):
-        model = flags.pop(0)
-    else:
-        parser = ArgumentParser(prog="coda", add_help=False, allow_abbrev=False)
-        parser.add_argument(
-            "--model", default=models.GPU_DEFAULT if has_gpu else models.CPU_DEFAULT
-        )
-        named, flags = parser.parse_known_args(flags)
-        model = named.model
-    models.check_exists(model)
-    return model, flags
+        return flags[0], flags[1:]
+    parser = ArgumentParser(prog="coda", add_help=False, allow_abbrev=False)
+    parser.add_argument("--model")
+    named, flags = parser.parse_known_args(flags)
+    model = named.model or own_flags.read(flags).get("model")
+    return None if model is None else str(model), flags
+
+
+def check_model(model: str, flags: list[str]) -> None:
+    """Unless vLLM has been told to look in ways that we do not."""
+    elsewhere = {"hf_token", "hf_config_path", "download_dir"} & own_flags.read(flags).keys()
+    if not (elsewhere or {"VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH"} & os.environ.keys()):
+        models.check_exists(model)

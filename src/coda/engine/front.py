@@ -1,22 +1,26 @@
-"""Coda in a worker's API process: the key that guards every route, and the gateway's routes."""
+"""Coda in a worker's API process: the gateway's routes, the administrator's, and the counters."""
 
 import asyncio
-import hmac
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
+from vllm import envs
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from coda import wire
+from coda.engine import additions
+from coda.engine.keys import KeyCheck, bears, error, needs_key
+from coda.errors import UserError
+from coda.settings import preset
 
 MAX_BODY_BYTES = 8 << 20
 COUNTERS_TIMEOUT_S = 1.0
@@ -25,88 +29,113 @@ COUNTERS_TIMEOUT_S = 1.0
 _RoundEnds = Annotated[list[wire.RoundEnd], msgspec.Meta(max_length=wire.MAX_ROUND_ENDS)]
 
 
+class _Refusal(Exception):
+    """Its arguments are the status and the message."""
+
+
 class WorkerFront:
-    """ASGI middleware. vLLM's own `--api-key` leaves routes such as `/invocations` open."""
+    """ASGI middleware. Beside another scheduler than Coda's, it only checks the worker's key."""
 
     def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        key = os.environ.get(wire.WORKER_KEY_VARIABLE)
-        self._authorization = f"Bearer {key}".encode() if key else None
+        self._vllm = KeyCheck(app)
+        self._admin_key = os.environ.get(wire.ADMIN_KEY_VARIABLE)
         self._counters = _Counters()
         get_prometheus_registry().register(self._counters)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            return await self._app(scope, receive, send)
-        if not self._is_allowed(scope):
-            if scope["type"] == "websocket":
-                return await send({"type": "websocket.close"})
-            refusal = _error(401, "This worker needs its key. Send requests to the gateway.")
-            return await refusal(scope, receive, send)
-        try:
-            response = await self._answer(scope, receive)
-        except EngineDeadError:
-            response = _error(503, "The engine has stopped.")
-        await (response or self._app)(scope, receive, send)
+        response = None
+        if scope["type"] == "http" and scope["app"].state.args.scheduler_cls == additions.SCHEDULER:
+            try:
+                response = await self._answer(Request(scope, receive))
+            except EngineDeadError:
+                response = error(503, "The engine has stopped.")
+            except _Refusal as refusal:
+                response = error(*refusal.args)
+        await (response or self._vllm)(scope, receive, send)
 
-    def _is_allowed(self, scope: Scope) -> bool:
-        if self._authorization is None or scope["path"] == "/health":
-            return True
-        given = dict(scope["headers"]).get(b"authorization", b"")
-        return hmac.compare_digest(given, self._authorization)
-
-    async def _answer(self, scope: Scope, receive: Receive) -> Response | None:
+    async def _answer(self, request: Request) -> Response | None:
         """None for what vLLM answers."""
-        route = scope.get("method"), scope["path"]
-        if route == ("GET", wire.SNAPSHOT_PATH):
-            return Response(await _ask(scope, "coda_snapshot"), media_type="application/json")
-        if route == ("POST", wire.ROUND_ENDS_PATH):
-            return await _report_round_ends(Request(scope, receive))
+        scope = request.scope
+        route = scope["method"], scope["path"]
+        if scope["path"] == wire.POLICY_PATH:
+            return await self._administer(request)
+        if not self._vllm.admits(scope):
+            return None
         if route == ("GET", "/metrics"):
             with suppress(TimeoutError):
                 counting = asyncio.shield(_ask(scope, "coda_counters"))
                 self._counters.values = await asyncio.wait_for(counting, COUNTERS_TIMEOUT_S)
-        return None
+        if route not in (("GET", wire.SNAPSHOT_PATH), ("POST", wire.ROUND_ENDS_PATH)):
+            return None
+        api_keys = scope["app"].state.args.api_key or [envs.VLLM_API_KEY]
+        if any(api_keys) and not bears(scope, filter(None, api_keys)):
+            return needs_key()
+        if request.method == "GET":
+            return Response(await _ask(scope, "coda_snapshot"), media_type="application/json")
+        return await _report_round_ends(request)
+
+    async def _administer(self, request: Request) -> Response:
+        if not self._admin_key:
+            return error(403, f"Switching is off: the worker has no {wire.ADMIN_KEY_VARIABLE}.")
+        if not bears(request.scope, [self._admin_key]):
+            return error(401, f"This needs the worker's {wire.ADMIN_KEY_VARIABLE}.")
+        if request.method == "POST":
+            await _switch(request)
+        elif request.method != "GET":
+            return error(405, "Use GET or POST.")
+        return Response(await _ask(request.scope, "coda_status"), media_type="application/json")
 
 
 async def _ask(scope: Scope, method: str, *args: object) -> Any:
     return await scope["app"].state.engine_client.engine_core.call_utility_async(method, *args)
 
 
-async def _report_round_ends(request: Request) -> Response:
+async def _read(request: Request, kind: Any, name: str) -> Any:
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            return _error(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
     try:
-        ends = msgspec.json.decode(body, type=_RoundEnds)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        return _error(400, f"Not a list of round ends: {error}")
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_BODY_BYTES:
+                raise _Refusal(413, f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, ValueError, RecursionError, ClientDisconnect) as problem:
+        raise _Refusal(400, f"Not {name}: {problem}") from None
+
+
+async def _report_round_ends(request: Request) -> Response:
+    ends = await _read(request, _RoundEnds, "a list of round ends")
     for end in ends:
         end.tools[:] = [name[: wire.MAX_TOOL_NAME_CHARS] for name in end.tools[: wire.MAX_TOOLS]]
     await _ask(request.scope, "coda_round_ends", msgspec.json.encode(ends))
     return Response(status_code=204)
 
 
-def _error(status: int, message: str) -> Response:
-    return JSONResponse({"error": {"message": message, "code": status}}, status)
+async def _switch(request: Request) -> None:
+    switch = await _read(request, wire.Switch, "a switch")
+    if switch.preset is not None:
+        try:
+            preset(switch.preset[:100])
+        except UserError as unknown:
+            raise _Refusal(400, str(unknown)) from None
+    if not await _ask(request.scope, "coda_switch", switch.preset, switch.observe):
+        raise _Refusal(409, "A policy has failed here. The worker is stock vLLM until it restarts.")
 
 
 class _Counters(Collector):
     def __init__(self) -> None:
-        self.values: dict[str, int] = {}
+        self.values: dict[str, dict[str, int]] = {}
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily(
             "coda_worker_admissions_reordered",
             "Admission decisions that moved a request past the head of the queue.",
-            self.values.get("admissions_reordered", 0),
+            self.values.get("scheduler", {}).get("admissions_reordered", 0),
         )
-        steps = CounterMetricFamily(
-            "coda_worker_attention_steps", "Steps with decode rows, by plan.", labels=["plan"]
-        )
-        for name, value in self.values.items():
-            if name.startswith("plan:"):
-                steps.add_metric([name.removeprefix("plan:")], value)
-        yield steps
+        for name, label, about in (
+            ("attention_steps", "plan", "Steps with decode rows, by plan."),
+            ("observed", "kind", "While observing: decisions seen, and those Coda would change."),
+        ):
+            family = CounterMetricFamily(f"coda_worker_{name}", about, labels=[label])
+            for value, count in self.values.get(name, {}).items():
+                family.add_metric([value], count)
+            yield family

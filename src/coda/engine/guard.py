@@ -1,14 +1,26 @@
-"""A fault in one of Coda's policies must not stop the engine."""
+"""Whether Coda's policies may act: not after one has failed, and not while they only observe."""
 
+from collections import Counter
+from collections.abc import Callable
 from types import TracebackType
 
 from coda.engine.log import logger
 
+_POLICY_FAILED = "A policy failed; serving on with vLLM's own order."
+
 
 class Guard:
-    """Swallows the first exception in its `with` blocks. Policies then step aside for good."""
+    """Swallows exceptions in its `with` blocks, and logs the first. That lasts until a restart:
+    what the failed code left behind cannot be trusted.
+    """
 
-    is_sound = True
+    def __init__(
+        self, message: str = _POLICY_FAILED, on_failure: Callable[[], None] = lambda: None
+    ) -> None:
+        self.is_sound = True
+        self.is_observing = False
+        self.observed: Counter[str] = Counter()
+        self._message, self._on_failure = message, on_failure
 
     def __enter__(self) -> None:
         pass
@@ -22,6 +34,7 @@ class Guard:
         if not isinstance(error, Exception):
             return False
         if self.is_sound:
-            logger.error("A policy failed; serving on with vLLM's own order.", exc_info=error)
+            logger.error(self._message, exc_info=error)
             self.is_sound = False
+            self._on_failure()
         return True

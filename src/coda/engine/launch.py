@@ -1,38 +1,34 @@
 """Starts official vLLM with Coda's parts named in its configuration."""
 
 import os
+import sys
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
-import msgspec
-
-from coda.engine import models
+from coda import wire
+from coda.engine import additions, models, own_flags, plugins
+from coda.engine.additions import TierSizes
 from coda.engine.log import logger
 from coda.errors import UserError
-from coda.policy.admission import FRONTIER
-from coda.settings import Admission, WorkerSettings, format_size
+from coda.settings import Attention, WorkerSettings, format_size
 
-_THRESHOLD_FLAG = "--cache-aware-admission-threshold"
+__all__ = ["TierSizes", "arguments", "become_stock", "serve", "transfer_config"]
 
-
-@dataclass(frozen=True, slots=True)
-class TierSizes:
-    engine_id: str
-    """Names this worker's files in shared memory."""
-    dram_bytes: int
-    disk: Path | None = None
-    disk_bytes: int = 0
+LOOPBACK = "127.0.0.1"
+STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 
 
-def serve(model: str, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes) -> None:
+def serve(
+    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+) -> None:
     args = arguments(model, flags, settings, tiers)
-    if tiers.dram_bytes:
+    _say_where(own_flags.read(flags))
+    if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
         disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
         logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
-    else:
+    elif not (tiers.dram_bytes or args.kv_transfer_config or args.kv_offloading_size):
         logger.info("There is no DRAM tier: KV that leaves the GPU is recomputed. See --dram.")
     if not args.tool_call_parser:
         logger.warning(
@@ -46,86 +42,99 @@ def serve(model: str, flags: Sequence[str], settings: WorkerSettings, tiers: Tie
     command.cmd(args)
 
 
+def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
+    """Turn this process into `vllm serve`, by nothing but its command line. The address, the key
+    and the tool parser stay what they would have been: the gateway and the agents rely on them.
+    """
+    own, command = own_flags.read(flags), [*STOCK, *([model] if model else []), *flags]
+    _say_where(own)
+    command += [] if "host" in own else [f"--host={LOOPBACK}"]
+    if os.environ.get(wire.WORKER_KEY_VARIABLE):
+        command.append(f"--middleware={additions.FRONT}")
+    for name, value in _parsers(model or "", own).items():
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.execv(sys.executable, command)
+
+
 def arguments(
-    model: str, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
 ) -> Namespace:
     """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     from vllm import envs
+    from vllm.config import KVTransferConfig
     from vllm.platforms import current_platform
 
-    args = _parse(model, flags)
-    if args.scheduler_cls is not None:
-        raise UserError("Coda is vLLM's scheduler class. Leave out --scheduler-cls.")
-    if args.data_parallel_size > 1:
-        raise UserError("Use `coda serve --workers N` in place of --data-parallel-size.")
+    if current_platform.is_unspecified() and plugins.CPU_PLUGIN not in (envs.VLLM_PLUGINS or ()):
+        if envs.VLLM_PLUGINS is None:
+            raise UserError("vLLM cannot use this host's GPU. Check the driver with nvidia-smi.")
+        raise UserError(
+            f"vLLM finds no GPU, and VLLM_PLUGINS leaves out Coda's CPU platform. "
+            f"Add {plugins.CPU_PLUGIN} to it."
+        )
+    args, own = _parse(model, flags), own_flags.read(flags)
     if envs.VLLM_USE_RUST_FRONTEND or args.grpc:
         raise UserError(
             "Coda needs vLLM's Python HTTP server: no --grpc or VLLM_USE_RUST_FRONTEND."
         )
-    args.scheduler_cls = "coda.engine.scheduler.create"
-    args.additional_config = {**args.additional_config, "coda": msgspec.to_builtins(settings)}
-    args.middleware = [*args.middleware, "coda.engine.front.WorkerFront"]
-    args.host = args.host or "127.0.0.1"
-    args.disable_uvicorn_access_log = True  # The gateway polls several times a second.
-    args.enable_prompt_tokens_details = True
-    if settings.policy.admission is Admission.CACHE_AWARE:
-        args.cache_aware_admission_window = args.cache_aware_admission_window or FRONTIER
-        if not any(flag.replace("_", "-").startswith(_THRESHOLD_FLAG) for flag in flags):
-            args.cache_aware_admission_threshold = settings.policy.cache_aware_threshold
-    if current_platform.is_cuda() and args.worker_cls == "auto":
-        args.worker_cls = "coda.engine.attention.gpu_worker.GpuWorker"
-    if not args.tool_call_parser and (known := models.parsers(model)):
-        args.enable_auto_tool_choice, args.tool_call_parser = True, known.tools
-        args.reasoning_parser = args.reasoning_parser or known.reasoning or ""
-    if tiers.dram_bytes:
-        if args.kv_transfer_config or args.kv_offloading_size:
-            raise UserError("Coda's tiers are vLLM's KV connector. To use your own, add --dram 0.")
-        if args.nnodes > 1:
-            raise UserError(
-                "The DRAM tier needs a worker on one host. With --nnodes, add --dram 0."
-            )
-        if current_platform.is_cuda() and _expands_segments():
-            raise UserError(
-                "vLLM cannot copy KV to DRAM with expandable_segments:True. "
-                "Take it out of PYTORCH_CUDA_ALLOC_CONF, or add --dram 0."
-            )
-        args.kv_transfer_config = transfer_config(tiers)
+    key, api_keys = os.environ.get(wire.WORKER_KEY_VARIABLE), args.api_key or [envs.VLLM_API_KEY]
+    if key and any(api_keys) and key not in api_keys:
+        raise UserError(
+            f"No request can bear both {wire.WORKER_KEY_VARIABLE} and another --api-key. "
+            "Make them equal, or drop one."
+        )
+    if "cache_aware_admission_threshold" in own:
+        threshold = args.cache_aware_admission_threshold
+        settings = replace(
+            settings, policy=replace(settings.policy, cache_aware_threshold=threshold)
+        )
+
+    added = additions.additions(own | vars(args), settings, tiers)
+    args.middleware = [*args.middleware, added.pop("middleware")]
+    if not current_platform.is_cuda():  # Each other platform names its own.
+        added.pop("worker_cls", None)
+    if "additional_config" in added:
+        added["additional_config"] = _Extra(added["additional_config"])
+    if "kv_transfer_config" in added:
+        added["kv_transfer_config"] = KVTransferConfig(**added["kv_transfer_config"])
+    vars(args).update(added | _parsers(args.model, vars(args)), host=args.host or LOOPBACK)
     return args
 
 
 def transfer_config(tiers: TierSizes) -> Any:
     from vllm.config import KVTransferConfig
 
-    module = "coda.engine.tiers.secondary"
-    secondary: list[dict[str, object]] = [{"type": "PeerTier", "module_path": module}]
-    if tiers.disk is not None:
-        place = {"directory": str(tiers.disk), "max_bytes": tiers.disk_bytes}
-        secondary.append({"type": "DiskTier", "module_path": module, **place})
-    return KVTransferConfig(
-        kv_connector="OffloadingConnector",
-        kv_role="kv_both",
-        engine_id=tiers.engine_id,
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config={
-            "spec_name": "CodaTieringSpec",
-            "spec_module_path": "coda.engine.tiers.spec",
-            "cpu_bytes_to_use": tiers.dram_bytes,
-            "offload_prompt_only": False,
-            "eviction_policy": "DramOrder",
-            "cache_policy_module_path": "coda.engine.tiers.dram",
-            "secondary_tiers": secondary,
-        },
-    )
+    return KVTransferConfig(**additions.transfer_fields(tiers))
 
 
-def _expands_segments() -> bool:
-    return "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+class _Extra(dict[str, Any]):
+    """`additional_config`, with only Coda's attention in the key of vLLM's compile cache."""
+
+    def compile_factors(self) -> dict[str, Any]:
+        plan = additions.read_settings(self["coda"]).policy.attention
+        return {**self, "coda": plan is not Attention.WHOLE and plan.value}
 
 
-def _parse(model: str, flags: Sequence[str]) -> Namespace:
+def _say_where(own: Mapping[str, Any]) -> None:
+    if "host" not in own and "uds" not in own:
+        logger.info("Listening on %s only. --host 0.0.0.0 listens as `vllm serve` does.", LOOPBACK)
+
+
+def _parsers(model: str, own: Mapping[str, Any]) -> dict[str, Any]:
+    if own.get("tool_call_parser") or not (known := models.parsers(model)):
+        return {}
+    chosen = {"enable_auto_tool_choice": True, "tool_call_parser": known.tools}
+    if known.reasoning and not own.get("reasoning_parser"):
+        chosen["reasoning_parser"] = known.reasoning
+    return chosen
+
+
+def _parse(model: str | None, flags: Sequence[str]) -> Namespace:
+    """With no `model`, it is a word among the flags, or else the default."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     class Parser(FlexibleArgumentParser):
@@ -135,6 +144,12 @@ def _parse(model: str, flags: Sequence[str]) -> Namespace:
     cli_env_setup()
     parser = Parser()
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    args: Namespace = parser.parse_args(["serve", model, *flags])
-    args.model = model
+    default = models.default(has_gpu=not current_platform.is_cpu())
+    try:
+        args: Namespace = parser.parse_args(["serve", model or default, *flags])
+    except UserError:
+        if model:
+            raise
+        args = parser.parse_args(["serve", *flags])
+    args.model = args.model_tag
     return args

@@ -39,6 +39,10 @@ PARSERS = {
 """The first pattern found in the model's name or path wins."""
 
 
+def default(*, has_gpu: bool) -> str:
+    return GPU_DEFAULT if has_gpu else CPU_DEFAULT
+
+
 def parsers(model: str) -> Parsers | None:
     return next((p for pattern, p in PARSERS.items() if re.search(pattern, model.lower())), None)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from itertools import chain
 from math import inf
 from typing import Any
 
@@ -10,107 +11,144 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy, create_request_queue
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_offload.config import OffloadAccessMode
 from vllm.v1.request import Request
 
+from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
 from coda.engine import telemetry
-from coda.engine.admission import Gate, gate
-from coda.engine.config import worker_settings
+from coda.engine.adapters import adapter_slots
+from coda.engine.admission import Batch, Gate, gate
+from coda.engine.admission_queue import Chosen, top_priority
+from coda.engine.config import load_profile, worker_settings
 from coda.engine.frontier import Frontier, Pricing
 from coda.engine.guard import Guard
+from coda.engine.hybrid import residency_of
+from coda.engine.layout import Layout
 from coda.engine.log import logger
+from coda.engine.observer import Observer
 from coda.engine.prefetch import Prefetch
 from coda.engine.reclaim import BlockReclaim
 from coda.engine.residency import Residency
 from coda.engine.sessions import Sessions
 from coda.engine.state_costs import state_costs
 from coda.engine.tiers.stack import Tiers
-from coda.settings import Attention, PrefillCost, Reclaim
+from coda.engine.waits import Waits
+from coda.errors import UserError
+from coda.policy.admission import FRONTIER
+from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
 from coda.wire import MAX_SESSION_KEY_CHARS
 
 
 def create(vllm_config: VllmConfig, **kwargs: Any) -> "CodaScheduler":
-    """The value of `--scheduler-cls`. Only now has vLLM decided on asynchronous scheduling."""
+    """The scheduler of a live worker."""
+    if vllm_config.diffusion_config is not None:
+        raise UserError("A diffusion model needs vLLM's own scheduler. Serve it without Coda.")
+    load_profile(vllm_config)  # A wrong one is the user's to mend, so it must not reach the guard.
     telemetry.install()
     is_async = vllm_config.scheduler_config.async_scheduling
-    return (CodaAsyncScheduler if is_async else CodaScheduler)(vllm_config=vllm_config, **kwargs)
+    kind = CodaAsyncScheduler if is_async else CodaScheduler
+    scheduler = kind(vllm_config=vllm_config, **kwargs)
+    scheduler.waits = Waits(scheduler)
+    if scheduler.guard.is_observing:
+        logger.info("Observing: every decision is vLLM's own.")
+    return scheduler
 
 
 class CodaScheduler(Scheduler):
     """Relies on `_next_waiting_queue` being asked before each admission, on `_free_request` and
     `_preempt_request` coming before blocks are freed, and on the reservations of running prefills.
+
+    All of Coda's code runs under `guard`, and no call of `super()` does.
     """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.preset = preset = worker_settings(self.vllm_config).policy
-        self.guard = Guard()
+        self.settings = settings = worker_settings(self.vllm_config)
+        self.preset, self.preset_name = Policy(), settings.preset
+        self.guard = Guard(on_failure=self._step_aside)
         self.counters: Counter[str] = Counter()
-        self.sessions = Sessions(preset.reclaim, self.now_ms, self.guard)
+        self.sessions = Sessions(Reclaim.LRU, self.now_ms, self.guard)
+        self.waits: Waits | None = None
+        self.waits_guard = Guard("Explaining waits failed; serving on without.")
         self.tiers = Tiers.of(self.connector)
         if self.tiers:
             self._open_tiers(self.tiers)
         if self.tiers and self.tiers.disk:
             self.tiers.disk.now_ms = self.now_ms
-        pool = self.kv_cache_manager.block_pool
+        self._own_cache_aware = self.cache_aware_window, self.cache_aware_threshold
 
-        self.reclaim = None
-        if preset.reclaim is not Reclaim.LRU:
-            self.reclaim = BlockReclaim(pool, self.sessions)
-        if preset.reclaim is Reclaim.SESSION_AWARE and self.tiers:
-            self.tiers.dram.follow(self.sessions)
-
-        self.residency: Residency | None = None
-        self.frontier: Frontier | None = None
-        self.gate: Gate | None = None
-        self._prefetch: Prefetch | None = None
-        if obstacle := self._obstacle():
-            logger.warning("%s: requests are admitted in vLLM's own order.", obstacle)
-            return
-        self.residency = Residency(pool, self.block_size, self.tiers)
-        pricing = Pricing(self._state_costs(), preset.prefill_cost is PrefillCost.CONTEXT)
-        self.frontier = Frontier(self.residency, self.tiers, self.block_size, pricing)
-        self.gate = gate(preset, self.frontier, self.sessions)
-        if preset.prefetch and self.tiers:
-            self._prefetch = Prefetch(self.connector, self.tiers, self.frontier)
+        self.reclaim: BlockReclaim | None = None
+        self.layout: Layout | None = None
+        self._step_aside()
+        with self.guard:
+            self.layout = Layout(self.vllm_config, self.kv_cache_manager)
+            if self.layout.obstacle:
+                logger.warning(
+                    "%s: requests are admitted in vLLM's own order.", self.layout.obstacle
+                )
+            else:
+                self.residency = residency_of(self.layout, self.tiers)
+                self._costs = self._state_costs()
+                self._batch = Batch(
+                    self._decode_costs(),
+                    lambda: chain(self.running, self.kv_holding_waiting),
+                    self.hash_block_size,
+                )
+        self.follow(settings.policy, observe=settings.observe)
 
     @property
     def wake_at_ms(self) -> float:
         """When a decision may change although nothing else has happened."""
-        return self.gate.wake_at_ms if self.gate else inf
+        return self.gate.wake_at_ms if self.gate and not self._observer else inf
 
     def now_ms(self) -> float:
         """On the clock of `Request.arrival_time`."""
         return time.time() * 1e3
 
+    def follow(self, policy: Policy, *, observe: bool) -> None:
+        """Decide by `policy` from the next step on, or only count what it would decide."""
+        self.guard.is_observing = observe
+        if self.tiers:  # They are still filled, to count what they would have saved.
+            mode = OffloadAccessMode.WRITE if observe else OffloadAccessMode.READWRITE
+            self.connector.scheduler.access_mode = mode
+        if self.guard.is_sound:
+            with self.guard:
+                if policy.reclaim is not self.preset.reclaim:
+                    self._choose_reclaim(policy.reclaim)
+                self._choose_admission(policy, observe)
+                self._sorts_rows = policy.attention is not Attention.WHOLE and not observe
+        self.preset = policy
+
     def add_request(self, request: Request) -> None:
         is_new = request.request_id not in self.requests
         super().add_request(request)
-        if is_new:
+        if is_new and self.guard.is_sound:
             with self.guard:
                 self._on_arrival(request)
+        if is_new and self.waits:
+            self._explain(self.waits.arrive, request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        if self.guard.is_sound:
+        if self.gate or self._prefetch:
             with self.guard:
                 self._start_step()
+        if self.waits:
+            self._explain(self.waits.start_step)
         output = super().schedule(*args, **kwargs)
         self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
-        for started in output.scheduled_new_reqs:
-            self.sessions.start(started.req_id)
-            if self.gate:
-                self.gate.on_admitted(self.requests[started.req_id], self.now_ms())
-        if self._prefetch and (output.scheduled_new_reqs or output.finished_req_ids):
-            self._prefetch.is_due = True
-        if self.preset.attention is not Attention.WHOLE:
-            self._order_rows_by_length(output)
+        if self.guard.is_sound:
+            with self.guard:
+                self._end_step(output)
+        if self.waits:
+            self._explain(self.waits.end_step, output)
         return output
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         was_reset: bool = super().reset_prefix_cache(*args, **kwargs)
         if was_reset and self.reclaim:
-            self.reclaim.ownership.clear()
+            with self.guard:
+                self.reclaim.ownership.clear()
         return was_reset
 
     def shutdown(self) -> None:
@@ -118,28 +156,100 @@ class CodaScheduler(Scheduler):
             self.tiers.close()
         super().shutdown()
 
+    def _step_aside(self) -> None:
+        """The tiers and `reclaim` look at the guard themselves."""
+        self.residency: Residency | None = None
+        self.frontier: Frontier | None = None
+        self.gate: Gate | None = None
+        self._prefetch: Prefetch | None = None
+        self._observer: Observer | None = None
+        self._sorts_rows = False
+        self.cache_aware_window, self.cache_aware_threshold = self._own_cache_aware
+
+    def _choose_reclaim(self, reclaim: Reclaim) -> None:
+        """Who owns what is learnt anew, from each session's next round."""
+        assert self.layout is not None
+        if self.reclaim:
+            self.reclaim.close()
+        self.sessions.switch(reclaim)
+        self.reclaim = None
+        if reclaim is not Reclaim.LRU:
+            self.reclaim = BlockReclaim(self.layout.pool, self.sessions, self.layout.windows)
+        if self.tiers:
+            self.tiers.dram.follow(self.sessions if reclaim is Reclaim.SESSION_AWARE else None)
+
+    def _choose_admission(self, policy: Policy, observe: bool) -> None:
+        self.cache_aware_window, self.cache_aware_threshold = self._own_cache_aware
+        if self.residency is None:
+            return
+        is_vllms_own = policy.admission is Admission.CACHE_AWARE and not observe
+        if is_vllms_own and self.policy is SchedulingPolicy.FCFS and not self.cache_aware_window:
+            self.cache_aware_window = FRONTIER
+            self.cache_aware_threshold = policy.cache_aware_threshold
+        pricing = Pricing(self._costs, policy.prefill_cost is PrefillCost.CONTEXT)
+        self.frontier = frontier = Frontier(
+            self.residency, self.tiers, self.block_size, pricing, has_slot=adapter_slots(self)
+        )
+        for request in self.requests.values():
+            if not request.is_finished():
+                frontier.add(request.request_id)
+        self.gate = gate(policy, frontier, self.sessions, self._batch)
+        self._observer = Observer(self.guard.observed, frontier) if observe else None
+        self._prefetch = None
+        if policy.prefetch and self.tiers and not observe:
+            self._prefetch = Prefetch(self.connector, self.tiers, frontier)
+
+    def _explain(self, note: Any, *args: Any) -> None:
+        with self.waits_guard:
+            return note(*args)
+        self.waits = None
+
     def _start_step(self) -> None:
         if self.gate:
             self.gate.start_step()
         if self._prefetch and self._prefetch.is_due:
             self._prefetch.run(self.waiting)
 
+    def _end_step(self, output: SchedulerOutput) -> None:
+        for started in output.scheduled_new_reqs:
+            self.sessions.start(started.req_id)
+            if self.gate:
+                self.gate.on_admitted(self.requests[started.req_id], self.now_ms())
+            if self._observer:
+                self._observer.on_admitted(started.req_id)
+        if self._prefetch and (output.scheduled_new_reqs or output.finished_req_ids):
+            self._prefetch.is_due = True
+        if self._sorts_rows:
+            self._order_rows_by_length(output)
+
     def _next_waiting_queue(self, take_async_kv: bool) -> RequestQueue:
         queue = super()._next_waiting_queue(take_async_kv)
-        if not (self.gate and queue is self.waiting and queue and self.guard.is_sound):
+        if not ((self.gate or self._observer) and queue is self.waiting and queue):
             return queue
         with self.guard:
-            winner = self.gate.choose(queue, self._usable_blocks(), self.now_ms())
-            if winner is None:
-                # With nothing to wait for, no more room will come: vLLM may try its own choice.
-                is_busy = self.running or self.kv_holding_waiting or self._parked_reservations
-                if is_busy or self.gate.wake_at_ms < inf:
-                    return create_request_queue(self.policy)
-            elif (request := self.requests[winner]) is not queue.peek_request():
+            head, winner = queue.peek_request(), self._choose(queue)
+            if self._observer:
+                self._observer.consider(head, winner)
+            elif winner is None:
+                return create_request_queue(self.policy)
+            elif (request := self.requests[winner]) is not head:
+                self.counters["admissions_reordered"] += 1
+                if self.policy is SchedulingPolicy.PRIORITY:
+                    return Chosen(queue, request)
                 queue.remove_request(request)
                 queue.prepend_request(request)
-                self.counters["admissions_reordered"] += 1
         return queue
+
+    def _choose(self, queue: RequestQueue) -> str | None:
+        """The id of the request that vLLM should try, if any."""
+        if self.gate:
+            waiting = queue if self.policy is SchedulingPolicy.FCFS else top_priority(queue)
+            winner = self.gate.choose(waiting, self._usable_blocks(), self.now_ms())
+            is_busy = self.running or self.kv_holding_waiting or self._parked_reservations
+            # With nothing to wait for, no more room will come: vLLM may try its own choice.
+            if winner is not None or is_busy or self.gate.wake_at_ms < inf:
+                return winner
+        return str(queue.peek_request().request_id)
 
     def _usable_blocks(self) -> int:
         manager = self.kv_cache_manager
@@ -158,25 +268,30 @@ class CodaScheduler(Scheduler):
             self._prefetch.is_due = True
         if self.tiers and self.tiers.disk and self.preset.reclaim is Reclaim.SESSION_AWARE:
             self.tiers.disk.evict_first(self.tiers.keys(previous, shared))
-            self.tiers.disk.evict_last(self.tiers.keys(request.block_hashes))
+            self.tiers.disk.evict_last((self.residency or self.tiers).keys(request.block_hashes))
 
     def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        with self.guard:
-            self._claim_blocks(request)
-            self.sessions.preempt(request.request_id)
+        if self.guard.is_sound:
+            with self.guard:
+                self._claim_blocks(request)
+                self.sessions.preempt(request.request_id)
         super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        with self.guard:
-            self._claim_blocks(request)
-        self.sessions.finish(request.request_id)
-        if self.frontier:
-            self.frontier.remove(request.request_id)
+        if self.waits:
+            self._explain(self.waits.finish, request)
+        if self.guard.is_sound:
+            with self.guard:
+                self._claim_blocks(request)
+                self.sessions.finish(request.request_id)
+                if self.frontier:
+                    self.frontier.remove(request.request_id)
+                if self._observer:
+                    self._observer.forget(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
     def _claim_blocks(self, request: Request) -> None:
-        session = self.sessions.of(request.request_id)
-        if self.reclaim and session and self.guard.is_sound:
+        if self.reclaim and (session := self.sessions.of(request.request_id)):
             self.reclaim.claim(session, self.kv_cache_manager.get_blocks(request.request_id).blocks)
 
     def _order_rows_by_length(self, output: SchedulerOutput) -> None:
@@ -192,18 +307,9 @@ class CodaScheduler(Scheduler):
     def _state_costs(self) -> StateCosts:
         return state_costs(self.vllm_config)
 
-    def _obstacle(self) -> str | None:
-        """Why `Residency` cannot speak for this engine, if it cannot."""
-        managers = self.kv_cache_manager.coordinator.single_type_managers
-        if not self.cache_config.enable_prefix_caching:
-            return "Prefix caching is off"
-        if self.policy is not SchedulingPolicy.FCFS:
-            return "Priority scheduling is on"
-        if [type(manager) for manager in managers] != [FullAttentionManager]:
-            return "This model has layers other than full attention"
-        if self.hash_block_size != self.block_size:
-            return "Prefixes are hashed in parts of a block"
-        return None
+    def _decode_costs(self) -> DecodeCosts | None:
+        profile = load_profile(self.vllm_config)
+        return profile.decode if profile else None
 
 
 class CodaAsyncScheduler(CodaScheduler, AsyncScheduler):

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from coda.engine import switching, versions
+from coda.engine.admission import room_tokens
+from coda.engine.tiers.peers import host_id
 from coda.policy.admission import Prefix
 from coda.policy.reclaim import Session
-from coda.wire import Residency, RoundEnd, Snapshot
+from coda.wire import ACTIVE, Residency, RoundEnd, Snapshot, TierUsage, Wait
 
 if TYPE_CHECKING:
     from coda.engine.scheduler import CodaScheduler
@@ -24,7 +27,12 @@ class Telemetry:
         self._prefixes: dict[Session, Prefix] = {}
 
     def snapshot(self) -> Snapshot:
-        scheduler = self._scheduler
+        """What routing needs."""
+        scheduler, sessions, room, host = self._scheduler, {}, None, ""
+        with scheduler.guard:
+            sessions, room = self._resident_sessions(), self._room_tokens()
+            if scheduler.tiers and switching.mode(scheduler) == ACTIVE:
+                host = host_id()
         num_running, num_waiting = scheduler.get_request_counts()
         return Snapshot(
             boot_id=self._boot_id,
@@ -35,8 +43,57 @@ class Telemetry:
             decode_lengths=[
                 r.num_computed_tokens + 1 for r in scheduler.running if not r.is_prefill_chunk
             ],
-            sessions=self._resident_sessions(),
+            sessions=sessions,
+            knows_sessions=scheduler.residency is not None,
+            room_tokens=room,
+            host=host,
         )
+
+    def full_snapshot(self) -> Snapshot:
+        """With what operators look at."""
+        scheduler, tiers = self._scheduler, {}
+        with scheduler.guard:
+            tiers = self._usage()
+        return msgspec.structs.replace(
+            self.snapshot(),
+            coda_version=versions.coda(),
+            preset=scheduler.preset_name,
+            mode=switching.mode(scheduler),
+            tiers=tiers,
+            waits=self._waits(),
+            observed=dict(scheduler.guard.observed),
+        )
+
+    def end_rounds(self, ends: list[RoundEnd]) -> None:
+        if self._scheduler.guard.is_sound:
+            with self._scheduler.guard:
+                for end in ends:
+                    self._scheduler.sessions.end_round(end.session, end.tools)
+
+    def _room_tokens(self) -> int | None:
+        scheduler, layout = self._scheduler, self._scheduler.layout
+        if scheduler.frontier is None or layout is None:
+            return None
+        per_block, capacity = scheduler.block_size, scheduler.cache_config.kv_cache_size_tokens
+        if capacity and len(layout.groups) > 1:
+            per_block = capacity / layout.pool.num_gpu_blocks
+        usable = scheduler._usable_blocks()
+        return room_tokens(scheduler.frontier, scheduler.waiting, usable, per_block)
+
+    def _usage(self) -> dict[str, TierUsage]:
+        """On the GPU, cached blocks that no request holds count as free."""
+        layout, tiers = self._scheduler.layout, self._scheduler.tiers
+        usage = tiers.usage() if tiers else {}
+        if layout is None:
+            return usage
+        size, total = layout.block_bytes, layout.pool.num_gpu_blocks - 1  # One is the null block.
+        used = total - layout.pool.get_num_free_blocks()
+        return {"gpu": TierUsage(used * size, total * size), **usage}
+
+    def _waits(self) -> list[Wait]:
+        with self._scheduler.waits_guard:
+            return self._scheduler.waits.report() if self._scheduler.waits else []
+        return []
 
     def _resident_sessions(self) -> dict[str, Residency]:
         scheduler, resident = self._scheduler, {}
@@ -46,8 +103,10 @@ class Telemetry:
         for key, session in islice(scheduler.sessions.named(), MAX_PUBLISHED_SESSIONS):
             hashes = session.block_hashes
             gpu, dram, peer, disk = self._prefixes[session] = scheduler.residency.locate(
-                hashes, len(hashes) * scheduler.block_size, guesses.get(session, Prefix())
+                hashes, len(hashes) * scheduler.hash_block_size, guesses.get(session, Prefix())
             )
+            if scheduler.guard.is_observing:  # It would recompute these.
+                dram = peer = disk = 0
             if gpu or dram or peer or disk:
                 resident[key] = Residency(gpu, dram + peer, disk)
         return resident
@@ -57,20 +116,31 @@ def install() -> None:
     """Relies on `call_utility_async` finding its method on `EngineCore` by name."""
     from vllm.v1.engine.core import EngineCore
 
-    def coda_snapshot(core: Any) -> bytes:
+    def telemetry(core: Any) -> Telemetry:
         if not hasattr(core, "coda_telemetry"):
             core.coda_telemetry = Telemetry(core.scheduler)
-        return msgspec.json.encode(core.coda_telemetry.snapshot())
+        return core.coda_telemetry
+
+    def coda_snapshot(core: Any) -> bytes:
+        return msgspec.json.encode(telemetry(core).full_snapshot())
 
     def coda_round_ends(core: Any, body: bytes) -> None:
-        for end in msgspec.json.decode(body, type=list[RoundEnd]):
-            core.scheduler.sessions.end_round(end.session, end.tools)
+        telemetry(core).end_rounds(msgspec.json.decode(body, type=list[RoundEnd]))
 
-    def coda_counters(core: Any) -> dict[str, int]:
-        steps = core.model_executor.collective_rpc(_steps_by_plan)[0]
-        return {**core.scheduler.counters, **{f"plan:{plan}": n for plan, n in steps.items()}}
+    def coda_counters(core: Any) -> dict[str, dict[str, int]]:
+        return {
+            "scheduler": dict(core.scheduler.counters),
+            "observed": dict(core.scheduler.guard.observed),
+            "attention_steps": core.model_executor.collective_rpc(_steps_by_plan)[0],
+        }
 
-    for method in (coda_snapshot, coda_round_ends, coda_counters):
+    def coda_status(core: Any) -> bytes:
+        return msgspec.json.encode(switching.status(core.scheduler))
+
+    def coda_switch(core: Any, name: str | None, observe: bool | None) -> bool:
+        return switching.switch(core.scheduler, name, observe)
+
+    for method in (coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch):
         setattr(EngineCore, method.__name__, method)
 
 

@@ -1,0 +1,119 @@
+"""`coda doctor`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from typer import Exit
+
+from coda.cli import load
+from coda.cli.engine_flags import (
+    ModelAndFlags,
+    PresetName,
+    ProfilePath,
+    Switches,
+    TierFlags,
+    as_flags,
+    choose_model,
+)
+from coda.cli.groups import with_groups
+from coda.errors import UserError
+from coda.settings import DEFAULT_PRESET
+
+if TYPE_CHECKING:
+    from coda.doctor.report import Check
+
+DEFAULT_TIER_BYTES = 16 << 30
+"""Enough for the longest prompt, and little beside the host's other workers."""
+CPU_CONTEXT_TOKENS = 1024
+
+
+@with_groups
+def doctor(
+    *,
+    arguments: ModelAndFlags = None,
+    policy: PresetName = DEFAULT_PRESET,
+    tiers: TierFlags,
+    profile: ProfilePath = None,
+    as_json: load.Json = False,
+    switches: Switches,
+) -> None:
+    """Check Coda against stock vLLM on this host. Give the flags that you serve with."""
+    import asyncio
+
+    import msgspec
+
+    from coda.doctor import installation
+    from coda.doctor.comparison import Comparison, Subject
+    from coda.doctor.report import Findings
+    from coda.engine import own_flags
+    from coda.fleet import devices, local
+
+    switches.apply(policy)
+    has_gpu = bool(devices.gpus())
+    model, flags = choose_model(arguments, has_gpu=has_gpu, any_vllm=True)
+    own = own_flags.read(flags)
+    for name in own:
+        if name.startswith(("ssl_", "uds", "headless", "disable_log_stats", "scheduler_cls")):
+            raise UserError(f"The doctor cannot work with --{name.replace('_', '-')}. Drop it.")
+    if not has_gpu and "max_model_len" not in own:
+        flags.append(f"--max-model-len={CPU_CONTEXT_TOKENS}")
+    coda_flags = [f"--policy={policy}", *as_flags(switches)]
+    coda_flags += [f"--profile={profile}"] if profile else []
+
+    findings = Findings(lambda check: _show(check, sys.stderr if as_json else sys.stdout))
+    is_tested = installation.check_versions(findings, has_gpu=has_gpu)
+    installation.check_seams(findings)
+    for is_invariant in ((False, True) if has_gpu else (False,)) if is_tested else ():
+        how = ", batch-invariant" * is_invariant
+        print(f"Starting {model} without Coda, then with it{how}.", file=sys.stderr)
+        with _tier_flags(tiers, own, has_gpu) as tier_flags:
+            subject = Subject(
+                vllm_flags=[model, *flags],
+                coda_flags=coda_flags + tier_flags,
+                has_gpu=has_gpu,
+                logs=local.log_folder(),
+            )
+            asyncio.run(Comparison(subject, findings, is_invariant=is_invariant).run())
+
+    report = findings.report
+    if as_json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        lines = [f"  {name:<10} {value}" for name, value in report.active.items()]
+        lines = ["", "Active:", *lines] if lines else []
+        lines += ["", "Notes:", *(f"  {note}" for note in report.notes)] if report.notes else []
+        verdict = "Every check passed." if report.ok else "Some checks FAILED."
+        print("\n".join([*lines, "", verdict]))
+    if not report.ok:
+        raise Exit(1)
+
+
+@contextmanager
+def _tier_flags(tiers: TierFlags, own: dict[str, Any], has_gpu: bool) -> Iterator[list[str]]:
+    """Every tier that can work. The disk's is a scratch folder, so a real one is left alone."""
+    import tempfile
+
+    from coda.engine.additions import tier_obstacle
+    from coda.fleet.local import log_folder
+
+    dram_bytes, disk_bytes = tiers.sizes(has_gpu=has_gpu)
+    if tiers == TierFlags() and tier_obstacle(own):
+        yield []
+    elif not dram_bytes:
+        yield ["--dram=0"]
+    else:
+        if tiers.dram is None:
+            tiers = replace(tiers, dram=str(min(dram_bytes, DEFAULT_TIER_BYTES)))
+        parent: Path = tiers.disk or log_folder().parent
+        with tempfile.TemporaryDirectory(prefix="coda-doctor-", dir=parent) as folder:
+            size = disk_bytes or 4 * DEFAULT_TIER_BYTES
+            yield [f"--dram={tiers.dram}", f"--disk={folder}", f"--disk-size={size}"]
+
+
+def _show(check: "Check", stream: Any) -> None:
+    result = check.result.upper() if check.result == "failed" else check.result
+    print(f"{result:<8} {check.name:<32} {check.detail}".rstrip(), file=stream, flush=True)

@@ -1,0 +1,53 @@
+"""`coda flags`."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from coda.cli.engine_flags import PolicyFlags, SloFlags, Switches, TierFlags
+from coda.cli.groups import with_groups
+from coda.errors import UserError
+from coda.settings import parse_size
+
+
+@with_groups
+def flags(
+    *,
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[VLLM FLAGS]...", help="Yours, so that Coda's go well beside them."),
+    ] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a JSON list of words, as for a container's `args`.")
+    ] = False,
+    chosen: PolicyFlags,
+    tiers: TierFlags,
+    slo: SloFlags,
+    switches: Switches,
+) -> None:
+    """Print the flags that add Coda to a `vllm serve`. It has a DRAM tier only with --dram."""
+    import json
+    import shlex
+
+    from coda.engine import additions, own_flags
+
+    own = own_flags.read(arguments or ())
+    if own.get("scheduler_cls"):
+        raise UserError("Coda is vLLM's scheduler class, and these flags name one already.")
+    dram_bytes = parse_size(tiers.dram or "0")  # The host that will serve may be another.
+    sizes = additions.TierSizes(None, dram_bytes, tiers.disk, *tiers.disk_limits(dram_bytes))
+    added = additions.additions(own, chosen.settings(slo, switches), sizes)
+    if any(name.startswith("additional_config.") for name in own):
+        # vLLM lets flags of this form replace a whole `--additional-config`, wherever it stands.
+        added["additional_config.coda"] = added.pop("additional_config")["coda"]
+    words = [_word(name, value) for name, value in added.items()]
+    print(json.dumps(words) if as_json else shlex.join(words))
+
+
+def _word(name: str, value: Any) -> str:
+    import json
+
+    flag = f"--{name.replace('_', '-')}"
+    if value is True:
+        return flag
+    return f"{flag}={value if isinstance(value, str) else json.dumps(value, separators=(',', ':'))}"

@@ -1,0 +1,1 @@
+"""Checks Coda against stock vLLM on the host that will serve."""

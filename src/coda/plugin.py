@@ -1,0 +1,124 @@
+"""The names that vLLM's flags refer to. Users keep them in their manifests, so they never change.
+
+Each is resolved when vLLM asks for it. On an untested vLLM it is vLLM's own part.
+"""
+
+import fcntl
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pkgutil import resolve_name
+from typing import Any
+
+from coda.engine import additions, versions
+from coda.engine.log import logger
+from coda.errors import UserError
+from coda.fleet import shared_memory
+
+_PARTS = {
+    "Front": ("coda.engine.front:WorkerFront", "coda.engine.keys:KeyCheck"),
+    "DramOrder": (
+        "coda.engine.tiers.dram:DramOrder",
+        "vllm.v1.kv_offload.cpu.policies.lru:LRUCachePolicy",
+    ),
+    "PeerTier": ("coda.engine.tiers.secondary:PeerTier", None),
+    "DiskTier": ("coda.engine.tiers.secondary:DiskTier", None),
+}
+"""Ours, and what stands in for it on an untested vLLM."""
+
+
+def __getattr__(name: str) -> Any:
+    if build := {"Worker": _worker_class, "Tiers": _tiers_class}.get(name):
+        return build(is_tested=not versions.mismatch())
+    if name in _PARTS and (path := _PARTS[name][bool(versions.mismatch())]):
+        return resolve_name(path)
+    raise AttributeError(name)
+
+
+def Scheduler(vllm_config: Any, **kwargs: Any) -> Any:
+    """A function, because only by now has vLLM decided on asynchronous scheduling."""
+    if not (mismatch := versions.mismatch()):
+        from coda.engine.scheduler import create
+
+        return create(vllm_config, **kwargs)
+    logger.warning("%s: serving as stock vLLM.", mismatch)
+    if vllm_config.parallel_config.worker_cls == additions.WORKER:
+        _drop_tiers(vllm_config)
+    vllm_config.scheduler_config.scheduler_cls = None
+    return vllm_config.scheduler_config.get_scheduler_cls()(vllm_config=vllm_config, **kwargs)
+
+
+@cache
+def _worker_class(*, is_tested: bool) -> Any:
+    platform = resolve_name("vllm.platforms:current_platform")
+    if type(platform).__module__.startswith("coda."):
+        path = "coda.engine.cpu.worker:CodaCpuWorker"
+    elif platform.is_cuda() and is_tested:
+        path = "coda.engine.attention.gpu_worker:GpuWorker"
+    elif platform.is_cuda_alike():
+        path = "vllm.v1.worker.gpu_worker:Worker"
+    else:
+        raise UserError(f"Coda has no worker for this device. Leave out {additions.WORKER}.")
+    base: Any = resolve_name(path)
+
+    class Worker(base):
+        def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+            if is_tested:
+                _refuse_conflicts(vllm_config)
+            else:
+                _drop_tiers(vllm_config)
+            super().__init__(vllm_config, *args, **kwargs)
+
+    return Worker
+
+
+@cache
+def _tiers_class(*, is_tested: bool) -> Any:
+    if not is_tested:
+        return resolve_name("vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec")
+    base: Any = resolve_name("coda.engine.tiers.spec:CodaTieringSpec")
+
+    class Tiers(base):
+        def __init__(self, config: Any) -> None:
+            name = f"coda-{config.engine_id.removeprefix('coda-')}"
+            _hold(name)
+            super().__init__(replace(config, engine_id=name))
+
+    return Tiers
+
+
+def _hold(engine_id: str) -> None:
+    """Remove the shared memory of killed workers, and keep others from removing this one's for as
+    long as this process lives. Where `coda worker` started it, that holds the lock already.
+    """
+    shared_memory.sweep()
+    path = shared_memory.FOLDER / f"{shared_memory.PREFIX}{engine_id}.lock"
+    lock = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    with suppress(BlockingIOError):
+        return fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    os.close(lock)
+
+
+def _has_tiers(config: Any) -> bool:
+    transfer = config.kv_transfer_config
+    extra = transfer.kv_connector_extra_config if transfer else {}
+    return bool(extra.get("spec_module_path") == additions.PLUGIN)
+
+
+def _drop_tiers(config: Any) -> None:
+    if _has_tiers(config):
+        config.kv_transfer_config = None
+
+
+def _refuse_conflicts(config: Any) -> None:
+    """Before the weights load. `coda flags` cannot know of flags that it was not shown."""
+    parallel = config.parallel_config
+    # vLLM runs the ranks of a dense model as separate engines, each of which sees a size of 1.
+    is_one_of_several = parallel.data_parallel_size > 1 or parallel.data_parallel_index > 0
+    if is_one_of_several and not parallel.data_parallel_external_lb:
+        raise UserError(additions.DATA_PARALLEL_REFUSAL)
+    if _has_tiers(config) and config.scheduler_config.scheduler_cls != additions.SCHEDULER:
+        raise UserError(
+            "Coda's tiers need Coda's scheduler. Leave out your --scheduler-cls, or Coda's flags."
+        )

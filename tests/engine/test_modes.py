@@ -1,0 +1,288 @@
+"""Observing, switching and stepping aside, on the real scheduler beside vLLM's own."""
+
+import random
+from itertools import count
+
+import pytest
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.structured_output import StructuredOutputManager
+
+from coda import wire
+from coda.engine import switching
+from coda.engine.admission import SloGate
+from coda.engine.frontier import Frontier
+from coda.engine.observer import Observer
+from coda.engine.prefetch import Prefetch
+from coda.engine.reclaim import BlockReclaim
+from coda.engine.residency import Residency
+from coda.engine.scheduler import CodaScheduler
+from coda.engine.sessions import Sessions
+from coda.engine.tiers.secondary import DiskTier
+from coda.engine.tiers.stack import Tiers
+from coda.engine.virtual import worker as virtual
+from coda.engine.waits import Waits
+from coda.policy.idle import IdlePredictor
+from coda.policy.reclaim import Ownership
+from coda.policy.slo_first import SloFirst
+from coda.settings import PRESETS
+from tests.engine.rig import Rig, context
+
+TIERS = {"dram": 96, "disk": 200}
+FAILED = "A policy failed; serving on with vLLM's own order."
+
+
+def stock_rig(is_async=False):
+    """vLLM's own scheduler class, with no connector."""
+    rig = Rig("vllm", is_async=is_async)
+    config = rig.scheduler.vllm_config
+    rig.scheduler = rig.worker.scheduler = (AsyncScheduler if is_async else Scheduler)(
+        vllm_config=config,
+        kv_cache_config=rig.scheduler.kv_cache_config,
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=rig.scheduler.block_size,
+    )
+    return rig
+
+
+def play(rig, num_steps, between=lambda step: None, until=lambda: False):
+    """Twelve growing sessions that overfill the GPU. Returns every decision of every step."""
+    rng, system, decisions = random.Random(1), context("system", 3), []
+    contexts, busy = dict.fromkeys(range(12), system), {}
+    telemetry = rig.worker._telemetry if isinstance(rig.scheduler, CodaScheduler) else None
+    for step in range(num_steps):
+        if until():
+            break
+        between(step)
+        session, tools = rng.randrange(12), rng.choice([["Bash"], ["Read"], []])
+        if rng.random() < 0.3 and (session not in busy or busy[session] in rig.ended):
+            hashes = system if len(contexts[session]) > 24 else contexts[session]
+            name = busy[session] = f"{session}.{step}"
+            contexts[session] = context(name, len(hashes) + rng.randrange(1, 9), hashes)
+            rig.add(name, contexts[session], output=rng.randrange(1, 45), session=str(session))
+        if telemetry and step % 3 == 0:
+            telemetry.end_rounds([wire.RoundEnd(str(session), tools)])
+            telemetry.full_snapshot()
+        made = rig.step()
+        decisions.append(
+            (
+                list(made.num_scheduled_tokens.items()),
+                [(new.req_id, new.block_ids) for new in made.scheduled_new_reqs],
+                made.scheduled_cached_reqs.new_block_ids,
+                made.preempted_req_ids,
+            )
+        )
+    return decisions
+
+
+def finish(rig):
+    rig.run_until(lambda: len(rig.ended) == len(rig.jobs))
+
+
+@pytest.mark.parametrize(
+    ("preset", "tiers", "is_async"),
+    [
+        ("coda", {}, False),
+        ("coda", {}, True),
+        ("coda", TIERS, False),
+        ("coda", TIERS, True),
+        ("paper", {}, True),
+    ],
+)
+def test_an_observing_worker_decides_exactly_as_stock_vllm(preset, tiers, is_async):
+    stock, observing = stock_rig(is_async), Rig(preset, is_async=is_async, **tiers)
+    # With any KV connector, vLLM frees a block only once the steps in flight have ended.
+    stock.scheduler.defer_block_free = bool(tiers) and is_async
+    observing.scheduler.follow(PRESETS[preset], observe=True)
+    expected = play(stock, 450)
+    assert play(observing, 450) == expected
+
+    counts = switching.status(observing.scheduler).observed
+    assert counts["admissions"] == sum(len(new) for _, new, *_ in expected)
+    assert 0 < counts["admissions_changed"] < counts["admissions"]
+    assert 0 < counts["evictions_changed"] < counts["evictions"]
+    assert (0 < counts["prefill_tokens_restorable"] < counts["prefill_tokens"]) == bool(tiers)
+    snapshot = observing.worker._telemetry.full_snapshot()
+    assert (snapshot.mode, snapshot.host) == (wire.OBSERVING, "")
+
+
+def test_an_active_worker_decides_otherwise_and_counts_nothing():
+    active = Rig("coda")
+    assert play(active, 300) != play(stock_rig(), 300)
+    assert switching.status(active.scheduler).observed == {}
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-cache-aware", "paper"])
+def test_after_a_switch_the_worker_decides_as_if_it_had_started_so(name):
+    switched = Rig("coda", attention=PRESETS[name].attention, **TIERS)
+    assert switching.switch(switched.scheduler, name, False)
+    assert play(switched, 250) == play(Rig(name, **TIERS), 250)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_switching_under_load_loses_no_request_and_no_block(is_async):
+    rig, rng = Rig("vllm", is_async=is_async, **TIERS), random.Random(0)
+
+    def switch(step):
+        if step % 11 == 0:
+            assert switching.switch(rig.scheduler, rng.choice(list(PRESETS)), rng.random() < 0.3)
+
+    play(rig, 500, switch)
+    rig.drain()
+    assert sorted(rig.ended) == sorted(rig.jobs)
+    assert rig.pool.get_num_free_blocks() == 64
+    assert len(rig.scheduler.sessions._ownerships) <= 2
+
+
+def test_a_switch_keeps_the_workers_numbers_and_says_what_needs_a_restart():
+    scheduler = Rig("coda", slo_ttft_ms=7, prefetch=False, **TIERS).scheduler
+    started = scheduler.preset
+    switching.switch(scheduler, "vllm", None)
+    status = switching.status(scheduler)
+    assert (status.mechanisms["admission"], scheduler.preset.slo_ttft_ms) == ("fifo", 7)
+    assert status.notes == ["Attention stays auto until the worker restarts."]
+    switching.switch(scheduler, "coda", None)
+    assert (scheduler.preset, switching.status(scheduler).notes) == (started, [])
+
+
+def fail_from(monkeypatch, owner, method, call):
+    original, calls = getattr(owner, method), count(1)
+
+    def failing(*args, **kwargs):
+        if next(calls) >= call:
+            raise RuntimeError("A made-up fault.")
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, method, failing)
+
+
+POLICIES = [
+    (SloFirst, "choose"),
+    (SloGate, "start_step"),
+    (SloGate, "on_admitted"),
+    (Frontier, "add"),
+    (Frontier, "remove"),
+    (Residency, "locate"),
+    (Prefetch, "run"),
+    (BlockReclaim, "claim"),
+    (BlockReclaim, "_reorder"),
+    (Ownership, "choose"),
+    (Ownership, "claim"),
+    (Ownership, "forget"),
+    (DiskTier, "evict_first"),
+    (DiskTier, "evict_last"),
+    (IdlePredictor, "remaining_ms"),
+    (IdlePredictor, "observe"),
+    (Sessions, "arrive"),
+    (Sessions, "of"),
+    (Sessions, "start"),
+    (Sessions, "finish"),
+    (Sessions, "end_round"),
+    (Sessions, "named"),
+    (Tiers, "usage"),
+    (CodaScheduler, "_order_rows_by_length"),
+    (Observer, "consider"),
+]
+
+
+@pytest.mark.parametrize(("owner", "method"), POLICIES)
+def test_an_exception_in_any_policy_is_logged_once_and_stock_vllm_serves_on(
+    owner, method, monkeypatch, coda_log, caplog
+):
+    fail_from(monkeypatch, owner, method, call=3)
+    rig = Rig("coda", gpu=48, dram=40, disk=200)
+    rig.scheduler.follow(PRESETS["coda"], observe=owner is Observer)
+    rig.scheduler.waits = Waits(rig.scheduler)
+    play(rig, 400, until=lambda: not rig.scheduler.guard.is_sound)
+    finish(rig)
+    assert coda_log() == [FAILED] and "A made-up fault." in caplog.text
+
+    rig.admitted.clear()
+    for name, size in (("long", 30), ("longer", 40), ("short", 1)):
+        rig.add(name, context(name, size), output=3)
+    finish(rig)
+    assert rig.admitted == ["long", "longer", "short"]
+    snapshot = rig.worker._telemetry.full_snapshot()
+    assert (snapshot.mode, snapshot.knows_sessions) == (wire.STEPPED_ASIDE, False)
+    assert not switching.switch(rig.scheduler, "paper", False)
+    assert coda_log() == [FAILED]
+
+
+def test_an_exception_in_the_dram_tiers_own_choice_leaves_it_to_lru(monkeypatch, coda_log):
+    rig = Rig("coda", gpu=64, dram=8)
+    rig.play("old", context("old", 8))
+    monkeypatch.setattr(Ownership, "choose", lambda *_, **__: 1 / 0)
+    rig.add("new", context("new", 8))
+    rig.run_until(lambda: not rig.scheduler.has_requests())
+    assert (rig.in_dram(context("new", 8)), coda_log()) == (8, [FAILED])
+
+
+def test_an_exception_at_a_preemption_does_not_stop_the_engine(monkeypatch, coda_log):
+    monkeypatch.setattr(Sessions, "preempt", lambda *_: 1 / 0)
+    rig = Rig("paper", gpu=8)
+    for name in "ab":
+        rig.add(name, context(name, 3), output=70)
+    finish(rig)
+    assert coda_log() == [FAILED]
+
+
+@pytest.mark.parametrize(("owner", "method"), [(SloGate, "__init__"), (BlockReclaim, "__init__")])
+def test_after_an_exception_at_start_up_every_decision_is_stocks(
+    owner, method, monkeypatch, coda_log
+):
+    fail_from(monkeypatch, owner, method, call=1)
+    assert play(Rig("coda"), 200) == play(stock_rig(), 200)
+    assert coda_log() == [FAILED]
+
+
+@pytest.mark.parametrize("method", ["arrive", "start_step", "end_step", "finish", "report"])
+def test_a_failure_to_explain_waits_leaves_the_policies_on(method, monkeypatch, coda_log):
+    rig = Rig("coda")
+    rig.scheduler.waits = Waits(rig.scheduler)
+    fail_from(monkeypatch, Waits, method, call=2)
+    play(rig, 100)
+    rig.drain()
+    assert coda_log() == ["Explaining waits failed; serving on without."]
+
+
+def test_an_exception_in_attention_planning_leaves_each_step_whole(monkeypatch, coda_log):
+    import numpy as np
+
+    from coda.engine.attention import planner
+
+    class Failing:
+        def choose(self, lengths):
+            raise RuntimeError("A made-up fault.")
+
+    monkeypatch.setattr(planner.guard, "is_sound", True)
+    cohorts = planner.Planner(PRESETS["paper"].attention, Failing(), counts=False)
+    for _ in range(2):
+        assert cohorts.divide(np.arange(3), np.array([5, 900]), any_order=True) == planner.WHOLE
+    assert coda_log() == ["Planning attention failed; each step runs as one batch from now on."]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_under_priority_scheduling_coda_orders_within_the_top_priority(is_async, monkeypatch):
+    engine_config = virtual.engine_config
+
+    def by_priority(*args):
+        config, kv_config = engine_config(*args)
+        config.scheduler_config.policy = "priority"
+        return config, kv_config
+
+    monkeypatch.setattr(virtual, "engine_config", by_priority)
+    rig = Rig("paper", slots=1, is_async=is_async)
+    priorities, make_request = {}, rig.worker.request
+
+    def request(job):
+        made = make_request(job)
+        made.priority = priorities[job.request_id]
+        return made
+
+    rig.worker.request = request
+    for name, size, priority in (("tiny", 1, 1), ("dear", 30, 0), ("cheap", 4, 0), ("mid", 9, 0)):
+        priorities[name] = priority
+        rig.add(name, context(name, size))
+        rig.wait(1)
+    rig.drain()
+    assert rig.admitted == ["cheap", "mid", "dear", "tiny"]
