@@ -13,6 +13,7 @@ class Routing(StrEnum):
     ROUND_ROBIN = "round-robin"
     SESSION = "session"
     SESSION_LENGTH = "session-length"
+    SESSION_MEMORY = "session-memory"
 
 
 class Admission(StrEnum):
@@ -55,12 +56,17 @@ class Policy:
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
-    patience: float = 2.3
+    patience: float = 2.0
     """Under `slo-first`, a late request yields for `max_wait_ms` plus this many mean waits."""
     hold_ms: float = 2_000
     """Under `slo-first`, late requests leave a session's room alone this far into a tool call."""
+    headroom: float = 1.0
+    """Under `slo-first`, late requests leave room for this many contexts of the mean length."""
     slo_ttft_ms: float = 1_000
     slo_ttft_ms_per_1k: float = 62.5
+    slo_tbt_ms: float = 100
+    bound_step: bool = False
+    """Under `slo-first`, admit no more context than a step can decode within `slo_tbt_ms`."""
 
     def ttft_ms(self, prompt_tokens: int) -> float:
         """The time to the first token that the SLO allows."""
@@ -84,7 +90,9 @@ PRESETS = {
     "paper": _PAPER,
     "coda": replace(
         _PAPER,
+        routing=Routing.SESSION_MEMORY,
         admission=Admission.SLO_FIRST,
+        bound_step=True,
         prefill_cost=PrefillCost.CONTEXT,
         reclaim=Reclaim.SESSION_AWARE,
         prefetch=True,
@@ -109,6 +117,10 @@ class WorkerSettings:
     """None looks the configuration up among the stored profiles."""
     use_profile: bool = True
     """False while profiling, which must work although the stored profile is damaged."""
+    preset: str = DEFAULT_PRESET
+    """The name of the preset that `policy` was made from."""
+    observe: bool = False
+    """Leave every decision to vLLM, and count where `policy` would have differed."""
 
 
 def home() -> Path:

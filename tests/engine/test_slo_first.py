@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 from coda.costs.curve import Curve
+from coda.costs.decode import DecodeCosts
 from coda.costs.state import PrefillCosts
 from coda.policy.slo_first import MAX_PATIENCE_MS
 from tests.engine.rig import BLOCK, COSTS, Rig, context
@@ -42,6 +43,40 @@ def test_a_late_request_leaves_the_room_of_a_session_in_a_tool_call(switches, to
     rig.run_until(lambda: "late" in rig.admitted)
     assert (rig.clock.now_ms - paused_ms >= rig.scheduler.preset.hold_ms > 0) == is_held
     assert rig.clock.now_ms - paused_ms < rig.scheduler.preset.hold_ms + 500
+
+
+@pytest.mark.parametrize("headroom", [0, 1])
+def test_a_late_request_leaves_headroom_until_it_is_overdue(headroom):
+    rig = Rig("coda", gpu=200, costs=FAST, headroom=headroom)
+    for name in "abc":
+        rig.add(name, context(name, 40), output=180)
+    rig.run_until(lambda: len(rig.admitted) == 3)
+    rig.add("late", context("late", 55))
+    rig.wait(5_000)
+    for _ in range(5):
+        rig.step()
+    assert ("late" in rig.admitted) == (not headroom)
+    rig.wait(20_000)
+    rig.step()
+    assert "late" in rig.admitted
+    assert "a" not in rig.ended
+
+
+@pytest.mark.parametrize(
+    ("switches", "most_at_once"),
+    [({}, 2), ({"bound_step": False}, 4), ({"slo_tbt_ms": 200}, 4), ({"slo_tbt_ms": 15}, 4)],
+    ids=["bound", "off", "loose", "out of reach"],
+)
+def test_no_more_context_is_admitted_than_decodes_within_the_slo(switches, most_at_once):
+    rig, most = Rig("coda", gpu=200, costs=FAST, **switches), 0
+    gate = rig.scheduler.gate
+    gate._batch = gate._batch._replace(costs=DecodeCosts(Curve((1, 64), (10, 20)), 0.03, 0))
+    for name in "abcd":
+        rig.add(name, context(name, 32), output=20)  # 31 ms of each step.
+    while len(rig.ended) < 4:
+        rig.step()
+        most = max(most, len(rig.scheduler.running))
+    assert most == most_at_once
 
 
 @either_scheduler

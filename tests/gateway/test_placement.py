@@ -4,6 +4,7 @@ import pytest
 
 from coda.gateway.placement import Placement, WorkerState
 from coda.policy.routing import Reason, Router
+from coda.settings import Routing
 from coda.wire import Residency, Snapshot
 
 
@@ -77,3 +78,26 @@ def test_refused_request_leaves_its_session_as_it_was(books):
 def test_lengths_of_our_own_requests_stand_in_for_a_missing_snapshot(books):
     short, long = (books.place(None, size).decision.worker for size in (2000, 60_000))
     assert books.place(None, 50_000).decision.worker is long is not short
+
+
+def test_room_follows_our_requests_between_snapshots(books):
+    worker = books.workers[0]
+    first = books.place(None, 300, among=[worker])
+    assert worker.room is None
+    publish(books, worker, room_tokens=700)
+    books.place(None, 500, among=[worker])
+    assert worker.room == 200
+    books.finish(first, prompt_tokens=320)
+    assert worker.room == 500
+
+
+def test_a_session_whose_worker_is_gone_stays_on_its_host():
+    books = Placement([WorkerState() for _ in range(3)], Router(Routing.SESSION_MEMORY))
+    home, mate, stranger = books.workers
+    for worker, host, room in ((home, "a", 9000), (mate, "a", 2000), (stranger, "b", 8000)):
+        publish(books, worker, host=host, room_tokens=room)
+    assert serve_round(books).worker is home
+    home.available = False
+    home.forget_cache()
+    assert serve_round(books).worker is mate
+    assert books.place("new", 1000).decision.worker is stranger

@@ -86,3 +86,43 @@ def test_choice_is_the_smallest_distance_within_one_of_the_minimum_load(workers,
     assert chosen in eligible
     smallest = min(distance(worker, length) for worker in eligible)
     assert distance(chosen, length) == pytest.approx(smallest, abs=1e-5)
+
+
+@dataclass(eq=False)
+class Roomy(Worker):
+    room: int | None = None
+    host: str = "a"
+
+
+by_memory = Router(Routing.SESSION_MEMORY).choose
+
+
+@pytest.mark.parametrize(
+    ("holder_room", "other_room", "other_host", "moves"),
+    [
+        (9000, 90_000, "a", False),
+        (8999, 9000, "a", True),
+        (-50_000, 8999, "a", False),
+        (0, 90_000, "b", False),
+        (0, None, "a", False),
+        (None, 90_000, "a", False),
+    ],
+)
+def test_a_session_moves_only_from_no_room_to_room_on_its_host(
+    holder_room, other_room, other_host, moves
+):
+    holder, other = Roomy(3, room=holder_room), Roomy(3, room=other_room, host=other_host)
+    decision = by_memory([holder, other], Arrival(9000, {holder: 8000}))
+    expected = (other, Reason.MEMORY) if moves else (holder, Reason.AFFINITY)
+    assert (decision.worker, decision.reason) == expected
+
+
+def test_workers_of_unknown_hosts_share_nothing():
+    holder, other = Roomy(3, room=0, host=""), Roomy(3, room=90_000, host="")
+    assert by_memory([holder, other], Arrival(9000, {holder: 8000})).worker is holder
+
+
+def test_a_new_session_takes_the_most_room_unless_a_worker_does_not_report_it():
+    few, roomy = Roomy(1, room=10_000), Roomy(5, room=50_000)
+    assert by_memory([few, roomy], Arrival(9000)).worker is roomy
+    assert by_memory([few, roomy, Roomy(3)], Arrival(9000)).worker is few

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from coda.cli import load as flags
-from coda.cli.engine_flags import SloFlags, Switches, TtftFlags, as_flags
+from coda.cli.engine_flags import SloFlags, Switches, as_flags
 from coda.cli.groups import with_groups
 from coda.cli.simulate import CaseFlags, ReportPath, print_table, say
 from coda.settings import format_size
@@ -36,8 +36,7 @@ def plan(
     check_destination(report)
     made = make_plan(flags.read_sessions(trace), cases, say)
     chosen = as_flags(replace(switches, tau_ms=made.tau_ms or switches.tau_ms))
-    ttft = TtftFlags(aim.slo_ttft, aim.slo_ttft_ms_per_1k)
-    chosen += as_flags(ttft) if ttft != TtftFlags() else []
+    chosen += as_flags(aim) if aim != SloFlags() else []
     chosen += [f"--routing={given.routing}"] if given.routing else []
     made = replace(made, command=_serve_line(cases[made.policy], made.policy, chosen))
 

@@ -1,16 +1,17 @@
 """Puts the waiting requests before an admission policy, and keeps what it needs between steps."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from math import inf
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from vllm.v1.request import Request
 
-from coda.engine.frontier import Frontier, waited_ms
+from coda.costs.decode import DecodeCosts
+from coda.engine.frontier import NEVER_FITS, Frontier, waited_ms
 from coda.engine.sessions import Sessions
 from coda.policy.admission import FRONTIER, AdmissionPolicy, Candidate, FewestBlocks, TieredAging
-from coda.policy.slo_first import Contender, SloFirst
+from coda.policy.slo_first import MAX_PATIENCE_MS, Contender, Room, SloFirst, spare_context
 from coda.settings import Admission, Policy
 
 
@@ -26,7 +27,26 @@ class Gate(Protocol):
     def on_admitted(self, request: Request, now_ms: float) -> None: ...
 
 
-def gate(policy: Policy, frontier: Frontier, sessions: Sessions) -> Gate | None:
+class Batch(NamedTuple):
+    """What an admitted request would decode with."""
+
+    costs: DecodeCosts | None = None
+    """Known only from a profile."""
+    requests: Callable[[], Iterable[Request]] = tuple
+    tokens_per_hash: int = 0
+
+
+def room_tokens(
+    frontier: Frontier, waiting: Iterable[Request], usable: int, tokens_per_block: float
+) -> int:
+    """The context that could still start at once, after those that wait."""
+    needs = map(frontier.num_blocks_needed, islice(waiting, FRONTIER))
+    return int((usable - sum(need for need in needs if need < NEVER_FITS)) * tokens_per_block)
+
+
+def gate(
+    policy: Policy, frontier: Frontier, sessions: Sessions, batch: Batch | None = None
+) -> Gate | None:
     """None where the order is vLLM's own."""
     match policy.admission:
         case Admission.TIERED_AGING:
@@ -34,7 +54,7 @@ def gate(policy: Policy, frontier: Frontier, sessions: Sessions) -> Gate | None:
         case Admission.FEWEST_BLOCKS:
             return RankingGate(FewestBlocks(), frontier)
         case Admission.SLO_FIRST:
-            return SloGate(policy, frontier, sessions)
+            return SloGate(policy, frontier, sessions, batch or Batch())
     return None
 
 
@@ -68,9 +88,12 @@ class RankingGate:
 
 
 class SloGate:
-    def __init__(self, policy: Policy, frontier: Frontier, sessions: Sessions) -> None:
+    def __init__(
+        self, policy: Policy, frontier: Frontier, sessions: Sessions, batch: Batch
+    ) -> None:
+        self._batch = batch
         self._settings, self._frontier, self._sessions = policy, frontier, sessions
-        self._policy = SloFirst(policy.max_wait_ms, policy.patience)
+        self._policy = SloFirst(policy.max_wait_ms, policy.patience, policy.headroom)
         self.wake_at_ms = inf
 
     def start_step(self) -> None:
@@ -86,13 +109,16 @@ class SloGate:
             return None
         contenders = self._contenders(requests, needs, now_ms)
         held, hold_ends_ms = self._held(now_ms)
-        if choice := self._policy.choose(contenders, usable, held):
+        lengths = [request.num_tokens for request in self._batch.requests()]
+        room = Room(usable, self._spare_context(lengths))
+        if choice := self._policy.choose(contenders, room, held, sum(lengths)):
             return choice.request_id
         changes_ms = [hold_ends_ms - now_ms]
         for contender in contenders:
             changes_ms += (
                 contender.slack_ms,
                 self._policy.patience_ms(contender) - contender.wait_ms,
+                MAX_PATIENCE_MS - contender.wait_ms,
             )
         self.wake_at_ms = now_ms + min(ms for ms in changes_ms if ms >= 0)
         return None
@@ -115,13 +141,19 @@ class SloGate:
             )
         return contenders
 
-    def _held(self, now_ms: float) -> tuple[int, float]:
-        """The blocks that sessions in their first moments of a tool call will want back, and when
+    def _spare_context(self, lengths: list[int]) -> float:
+        if not (self._batch.costs and self._settings.bound_step):
+            return inf
+        return spare_context(self._batch.costs, lengths, self._settings.slo_tbt_ms)
+
+    def _held(self, now_ms: float) -> tuple[Room, float]:
+        """The room that sessions in their first moments of a tool call will want back, and when
         the first of these holds ends. A hold pins nothing: it only keeps late requests out.
         """
-        held, ends_ms, hold_ms = 0, inf, self._settings.hold_ms
+        blocks, tokens, ends_ms, hold_ms = 0, 0, inf, self._settings.hold_ms
         for session in self._sessions.paused_since(now_ms - hold_ms):
             if session.tools != ():  # A person takes longer.
-                held += self._frontier.num_blocks_to_resume(session.block_hashes)
+                blocks += self._frontier.num_blocks_to_resume(session.block_hashes)
+                tokens += len(session.block_hashes) * self._batch.tokens_per_hash
                 ends_ms = min(ends_ms, session.since_ms + hold_ms)
-        return held, ends_ms
+        return Room(blocks, tokens), ends_ms

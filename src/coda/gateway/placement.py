@@ -35,20 +35,31 @@ class WorkerState:
         self.sessions: dict[str, Residency] = {}
         self._foreign_load = 0
         self.decoders = b""
+        self.host = ""
+        self.room: int | None = None
+        self.num_tokens = 0
+        """Of our open requests there."""
+        self._own_room: int | None = None
+        """The room that there would be without them."""
 
     def recount(self) -> None:
         self.load = len(self.tickets) + self._foreign_load
+        self.room = None if self._own_room is None else self._own_room - self.num_tokens
         if self.snapshot is None:
             sample = islice(reversed(self.tickets), _MAX_OWN_LENGTHS)
             self.decoders = log_lengths([ticket.stay.num_tokens for ticket in sample])
 
     def set_snapshot(self, snapshot: Snapshot | None, tick: int = 0, num_own: int = 0) -> None:
         """Without a snapshot, routing goes by what was sent from here."""
-        self.snapshot, self.snapshot_tick = snapshot, tick
+        self.snapshot = snapshot
+        self.snapshot_tick = tick if snapshot and snapshot.knows_sessions else 0
         self.sessions = snapshot.sessions if snapshot else {}
         reported = snapshot.num_running + snapshot.num_waiting if snapshot else 0
         self._foreign_load = max(reported - num_own, 0)
+        room = snapshot.room_tokens if snapshot else None
+        self._own_room = None if room is None else room + self.num_tokens
         if snapshot:
+            self.host = snapshot.host
             self.decoders = log_lengths(snapshot.decode_lengths)
         self.recount()
 
@@ -130,6 +141,7 @@ class Placement(Generic[W]):
             worker.turn = next(self._ticks)
         worker.num_dispatched += 1
         worker.tickets[ticket] = None
+        worker.num_tokens += stay.num_tokens
         worker.recount()
         return ticket
 
@@ -137,6 +149,7 @@ class Placement(Generic[W]):
         """Release the load. A request that was not `served` leaves no trace on its session."""
         stay, session = ticket.stay, ticket.session
         del stay.worker.tickets[ticket]
+        stay.worker.num_tokens -= stay.num_tokens
         stay.worker.recount()
         if prompt_tokens > 0:
             stay.num_tokens, stay.is_measured = prompt_tokens, True
@@ -176,6 +189,7 @@ class Placement(Generic[W]):
             num_tokens = last.num_tokens * size // last.size
         arrival = Arrival(num_tokens, hits, min(last.num_tokens, num_tokens) * last.is_measured)
         worker = last.worker
+        arrival.host = worker.host
         if worker.epoch == last.epoch and worker in workers:
             arrival.previous = worker
             if last.end_tick is None or last.end_tick > worker.snapshot_tick:

@@ -1,4 +1,4 @@
-"""Which worker gets an arriving request (section 5 of the paper)."""
+"""Which worker gets an arriving request: section 5 of the paper, and routing by memory."""
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -52,10 +52,18 @@ class Candidate(Protocol):
     """Larger for a worker that was handed new work more recently. Breaks ties."""
     decoders: bytes
     """The context lengths that it is decoding, by `log_lengths`."""
+    room: int | None
+    """The context that could start there at once. Negative under overload; None if unknown."""
+    host: str
+    """Equal for workers that read each other's DRAM and disk. Empty if unknown."""
 
 
 W = TypeVar("W", bound=Candidate)
 _turn = attrgetter("turn")
+
+
+def _roominess(worker: Candidate) -> tuple[int, int]:
+    return worker.room or 0, -worker.turn
 
 
 @dataclass(slots=True)
@@ -68,6 +76,8 @@ class Arrival(Generic[W]):
     """The prefix that would be found had nothing been evicted, where that is known."""
     previous: W | None = None
     """The candidate that served the session's last round."""
+    host: str = ""
+    """Of the worker that did, which may be gone. That host's tiers outlast it."""
 
 
 class Reason(StrEnum):
@@ -75,6 +85,7 @@ class Reason(StrEnum):
     AFFINITY = "affinity"
     LOAD = "load"
     LENGTH = "length"
+    MEMORY = "memory"
 
 
 @dataclass(slots=True)
@@ -102,20 +113,48 @@ class Router:
         """The caller advances the chosen worker's `turn`, unless affinity decided."""
         if self.routing is Routing.ROUND_ROBIN:
             return Decision(min(workers, key=_turn), Reason.ROUND_ROBIN)
-        loads = [worker.load for worker in workers]
-        if hits := arrival.hits:
-            holder = max(hits, key=lambda w: (hits[w], w is arrival.previous))
-            worthwhile = hits[holder] >= self.min_hit_share * arrival.expected_hit
-            if worthwhile and not self._is_overloaded(holder.load, loads):
-                return Decision(holder, Reason.AFFINITY)
+        holder, loads = self._holder(arrival), [worker.load for worker in workers]
+        if self.routing is Routing.SESSION_MEMORY and (
+            decision := self._by_memory(workers, loads, holder, arrival)
+        ):
+            return decision
+        if holder is not None and not self._is_overloaded(holder.load, loads):
+            return Decision(holder, Reason.AFFINITY)
         min_load = min(loads)
         if arrival.previous is not None and arrival.previous.load == min_load:
             lightest = arrival.previous
         else:
             lightest = min([w for w in workers if w.load == min_load], key=_turn)
-        if self.routing is Routing.SESSION_LENGTH:
+        if self.routing is not Routing.SESSION:
             return self._match_length(workers, lightest, arrival.num_tokens)
         return Decision(lightest, Reason.LOAD)
+
+    def _holder(self, arrival: Arrival[W]) -> W | None:
+        """The worker with most of the session's prefix, if that is worth following."""
+        hits = arrival.hits
+        holder = max(hits, key=lambda w: (hits[w], w is arrival.previous), default=None)
+        if holder is None or hits[holder] < self.min_hit_share * arrival.expected_hit:
+            return None
+        return holder
+
+    def _by_memory(
+        self, workers: Sequence[W], loads: Sequence[int], holder: W | None, arrival: Arrival[W]
+    ) -> Decision[W] | None:
+        """Within a host a move costs a restore, which is far shorter than a wait for memory.
+
+        None leaves it to affinity and load, as where a worker does not report its room.
+        """
+        num_tokens, host = arrival.num_tokens, holder.host if holder else arrival.host
+        if holder is not None:
+            fits = holder.room is None or holder.room >= num_tokens
+            if fits and not self._is_overloaded(holder.load, loads):
+                return Decision(holder, Reason.AFFINITY)
+        mates = [w for w in workers if w.host == host and w is not holder] if host else []
+        if mates and ((mate := max(mates, key=_roominess)).room or 0) >= num_tokens:
+            return Decision(mate, Reason.MEMORY)
+        if holder is None and all(worker.room is not None for worker in workers):
+            return Decision(max(workers, key=_roominess), Reason.MEMORY)
+        return None
 
     def _is_overloaded(self, load: int, loads: Sequence[int]) -> bool:
         # Against the mean of the others: one of two workers can never exceed twice the mean of all.

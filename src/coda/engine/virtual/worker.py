@@ -13,6 +13,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Setup
 from coda.costs.state import StateCosts
 from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
@@ -248,6 +249,9 @@ def _scheduler(
 
         def _state_costs(self) -> StateCosts:
             return setup.state
+
+        def _decode_costs(self) -> DecodeCosts:
+            return setup.decode
 
         def _open_tiers(self, tiers: Tiers) -> None:
             tiers.chunk_bytes = tiers.chunk_tokens * setup.capacity.kv_bytes_per_token
