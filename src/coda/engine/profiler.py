@@ -4,7 +4,7 @@ import os
 import random
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
@@ -25,6 +25,9 @@ MAX_TOKENS = 131_072
 SMALLEST_PREFILL = 16
 NEW_TOKENS_ON_CONTEXT = (16, 256, 2048)
 POLL_S = 1e-4
+PASSES_S = 60
+"""Prefill and decode are measured in turns for this long. A machine's speed wanders, and a slow
+spell must fall on all sizes alike."""
 
 
 def in_process_engine(args: Namespace) -> LLMEngine:
@@ -49,8 +52,16 @@ class Profiler:
 
     def run(self) -> Profile:
         self._prefill_ms(self._tokens(SMALLEST_PREFILL * 4))  # Warm-up.
-        samples, context = self._cold_prefills()
-        samples += self._warm_prefills(context)
+        samples, short, long = [], [], []
+        deadline = time.perf_counter() + (0 if self._quick else PASSES_S)
+        while True:
+            cold, context = self._cold_prefills()
+            samples += cold + self._warm_prefills(context)
+            self._report("Decode steps")
+            short += self._short_decodes()
+            long += self._long_decodes(len(context))
+            if time.perf_counter() > deadline:
+                break
         tiers = self._scheduler.tiers
         restore = load = None
         if tiers:
@@ -59,8 +70,6 @@ class Profiler:
         if tiers and tiers.disk:
             self._report("Loading from disk")
             load = self._transfer_curve(context, from_disk=True)
-        self._report("Decode steps")
-        decode = self._decode_costs(len(context))
         self._report("Decode attention")
         attention, *_ = self._engine.collective_rpc(profile_attention, args=(self._quick,))
         return Profile(
@@ -69,7 +78,7 @@ class Profiler:
             restore=restore,
             load=load,
             attention=attention,
-            decode=decode,
+            decode=DecodeCosts.fit(short, long),
             capacity=self._capacity(),
         )
 
@@ -81,9 +90,8 @@ class Profiler:
         samples, size, longest = [], SMALLEST_PREFILL, min(MAX_TOKENS, model_len * 3 // 4)
         while True:
             self._report(f"Prefill of {size:,} tokens")
-            for _ in self._repeats():
-                prompt = self._tokens(size)
-                samples.append((size, 0, self._prefill_ms(prompt)))
+            prompt = self._tokens(size)
+            samples.append((size, 0, self._prefill_ms(prompt)))
             if size == longest or (samples[-1][2] > self._long_ms and size >= 8 * block_size):
                 return samples, prompt
             size = min(2 * size, longest)
@@ -96,10 +104,9 @@ class Profiler:
             length -= length % block_size
             for size in sizes:
                 self._report(f"Prefill of {size:,} tokens after {length:,}")
-                for _ in self._repeats():
-                    self._prefill_ms([*context[:length], 0])  # Back into the cache, if it left.
-                    prompt = context[:length] + self._tokens(size)
-                    samples.append((size, length, self._prefill_ms(prompt)))
+                self._prefill_ms([*context[:length], 0])  # Back into the cache, if it left.
+                prompt = context[:length] + self._tokens(size)
+                samples.append((size, length, self._prefill_ms(prompt)))
         return samples
 
     def _transfer_curve(self, context: list[int], *, from_disk: bool) -> Curve | None:
@@ -116,7 +123,7 @@ class Profiler:
                 while request.status is RequestStatus.WAITING:
                     self._step()
                 was_loaded = request.status is RequestStatus.WAITING_FOR_REMOTE_KVS
-                num_bytes = request.num_computed_tokens // tiers.chunk_tokens * tiers.chunk_bytes
+                num_bytes = tiers.num_bytes(request.num_computed_tokens)
                 while not from_disk and tiers.queued_restore_bytes:
                     self._step()
                 if was_loaded:
@@ -125,21 +132,27 @@ class Profiler:
             num_chunks //= 2
         return Curve.fit(samples) if samples else None
 
-    def _decode_costs(self, longest: int) -> DecodeCosts:
+    def _decode_limits(self) -> tuple[int, int]:
+        """The most rows to try, and the tokens that memory holds."""
         capacity = self._capacity()
         room = capacity.gpu_bytes // capacity.kv_bytes_per_token
         most_rows = min(8 if self._quick else 32, capacity.max_num_seqs)
-        most_rows = max(1, min(most_rows, room // (4 * capacity.block_size + 64)))
+        return max(1, min(most_rows, room // (4 * capacity.block_size + 64))), room
+
+    def _short_decodes(self) -> list[tuple[int, float]]:
+        most_rows, _ = self._decode_limits()
         counts = [rows for rows in (1, 2, 4, 8, 16, 32) if rows <= most_rows]
-        short = [(rows, self._decode_ms([self._tokens(4) for _ in range(rows)])) for rows in counts]
+        return [(rows, self._decode_ms([self._tokens(4) for _ in range(rows)])) for rows in counts]
+
+    def _long_decodes(self, longest: int) -> list[tuple[list[int], float]]:
+        most_rows, room = self._decode_limits()
         rows = min(most_rows, 6)
         length = min(longest // 2, room * 2 // 3 // rows)
         prompts = [self._tokens(length) for _ in range(rows)]
         mixed = [prompt[: length >> i % 4] for i, prompt in enumerate(prompts)]
         halves = [prompt[: length // 2] for prompt in prompts]
         batches = [prompts, halves, mixed, prompts[: (rows + 1) // 2], prompts[:1]]
-        long = [([len(prompt) for prompt in batch], self._decode_ms(batch)) for batch in batches]
-        return DecodeCosts.fit(short, long)
+        return [([len(prompt) for prompt in batch], self._decode_ms(batch)) for batch in batches]
 
     def _decode_ms(self, prompts: list[list[int]]) -> float:
         """The mean step once all of them decode: a run's slow steps count too."""
@@ -160,8 +173,8 @@ class Profiler:
     def _capacity(self) -> Capacity:
         scheduler, config = self._scheduler, self._config
         tiers, kv_config = scheduler.tiers, scheduler.kv_cache_config
-        if tiers:
-            token_bytes = tiers.chunk_bytes // tiers.chunk_tokens
+        if tiers and tiers.bytes_per_token:
+            token_bytes = int(tiers.bytes_per_token)
         else:
             page_bytes = sum(group.page_size_bytes for group in kv_config.kv_cache_groups)
             token_bytes = page_bytes * config.parallel_config.world_size // scheduler.block_size
@@ -175,14 +188,6 @@ class Profiler:
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
             max_num_seqs=config.scheduler_config.max_num_seqs,
         )
-
-    def _repeats(self) -> Iterator[int]:
-        """Three times, or as often as fits the time for one size."""
-        deadline = time.perf_counter() + self._long_ms / 2e3
-        for repeat in range(3):
-            yield repeat
-            if time.perf_counter() > deadline:
-                return
 
     def _prefill_ms(self, prompt: list[int]) -> float:
         request = self._submit(prompt)
