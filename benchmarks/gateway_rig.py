@@ -197,7 +197,7 @@ def coda(urls: list[str]):
 
 def peer(package: str, policy: str, urls: list[str]):
     port = free_port()
-    command = [_peers_python(), "-m", f"{package.replace('-', '_')}.launch_router"]
+    command = [peers_python(), "-m", f"{package.replace('-', '_')}.launch_router"]
     command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", *urls, "--policy", policy]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     command += ["--worker-startup-check-interval", 1, "--balance-abs-threshold", 4]
@@ -205,7 +205,7 @@ def peer(package: str, policy: str, urls: list[str]):
 
 
 @cache
-def _peers_python() -> Path:
+def peers_python() -> Path:
     python = home() / "peer-routers/bin/python"
     uv = Path(sys.executable).with_name("uv")
     uv = uv if uv.exists() else "uv"

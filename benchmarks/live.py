@@ -1,6 +1,6 @@
 """The live load on the real engine: `python -m benchmarks.live [EXPERIMENT]...`.
 
-presets     one worker under `vllm`, `paper` and `coda`, three runs each (32 minutes)
+presets     one worker under `vllm`, `paper`, `coda` and vllm-router: 3 minutes for each seed
 routing     two workers under `vllm`, `smetric` and `paper` (7 minutes)
 simulator   the simulator's prediction beside live runs, at three sizes (9 minutes more)
 
@@ -11,12 +11,13 @@ import argparse
 import hashlib
 import json
 from dataclasses import replace
+from math import nan
 from pathlib import Path
 from statistics import mean
 
-from benchmarks import live_load
-from benchmarks.simulations import SEEDS, TRACE, real_sessions, results, table
-from coda.settings import home
+from benchmarks import live_load, program_router
+from benchmarks.simulations import SEEDS, TRACE, aimed, real_sessions, results, table
+from coda.settings import PRESETS, home
 
 SHORT_RUN_S = 75
 SIZES = (12, live_load.AGENTS, 28)
@@ -27,15 +28,16 @@ FIGURES = {
     "TTFT p50, s": lambda r: r["ttft_s"]["p50"],
     "TTFT p95, s": lambda r: r["ttft_s"]["p95"],
     "Longest wait, s": lambda r: r["longest_wait_s"],
-    "Reuse, %": lambda r: 100 * r["reuse"]["total"],
-    "From GPU, %": lambda r: 100 * r["reuse"]["gpu"],
+    "Between tokens p50, ms": lambda r: 1e3 * r["tbt_s"]["p50"],
+    "Reuse, %": lambda r: 100 * (r["reuse"]["total"] or nan),
+    "From GPU, %": lambda r: 100 * (r["reuse"]["gpu"] or nan),
 }
 
 
-def loads(agents):
-    """Three full runs at the live load's own size, and a short one at any other."""
+def loads(args, agents):
+    """Full runs at the live load's own size, and a short one at any other."""
     if agents == live_load.AGENTS:
-        return [live_load.load(agents, seed) for seed in SEEDS]
+        return [live_load.load(agents, seed) for seed in range(args.seeds)]
     return [replace(live_load.load(agents), duration_s=SHORT_RUN_S)]
 
 
@@ -46,7 +48,8 @@ def measure(args, preset, wanted, workers=1):
     paths = [home() / "benchmarks" / f"live-{name}.json" for name in names]
     missing = [run for run in zip(paths, wanted, strict=True) if args.fresh or not run[0].exists()]
     if missing:
-        with live_load.serving(preset, workers) as server:
+        is_peer = preset == program_router.NAME
+        with program_router.serving() if is_peer else live_load.serving(preset, workers) as server:
             for path, load in missing:
                 result = live_load.replay(args.trace, server.url, load)
                 if result["failed"]:
@@ -72,13 +75,15 @@ def compare(runs):
 
 
 def presets(args):
-    names = args.policy or ("vllm", "paper", "coda")
-    compare({name: measure(args, name, loads(live_load.AGENTS)) for name in names})
+    names = args.policy or ("vllm", "paper", "coda", program_router.NAME)
+    compare({name: measure(args, name, loads(args, live_load.AGENTS)) for name in names})
 
 
 def routing(args):
     names = args.policy or ("vllm", "smetric", "paper")
-    compare({name: measure(args, name, loads(2 * live_load.AGENTS), workers=2) for name in names})
+    compare(
+        {name: measure(args, name, loads(args, 2 * live_load.AGENTS), workers=2) for name in names}
+    )
 
 
 def simulator(args):
@@ -87,11 +92,11 @@ def simulator(args):
     from coda.sim.batch import Case
     from coda.sim.setups import find
 
-    names, wanted = args.policy or ("vllm", "paper"), [x for n in SIZES for x in loads(n)]
+    names, wanted = args.policy or ("vllm", "paper"), [x for n in SIZES for x in loads(args, n)]
     live = [run for name in names for run in measure(args, name, wanted)]
     setup = find(str(live_load.profile()))
     cases = [
-        Case(load, setup, live_load.policy(name), slo=live_load.SLO)
+        Case(load, setup, aimed(PRESETS[name], live_load.SLO), slo=live_load.SLO)
         for name in names
         for load in wanted
     ]
@@ -102,7 +107,7 @@ def simulator(args):
             runs = [
                 pair
                 for case, *pair in zip(cases, live, simulated, strict=True)
-                if (case.policy, case.load.agents) == (live_load.policy(name), size)
+                if (case.policy.admission, case.load.agents) == (PRESETS[name].admission, size)
             ]
             rows.append([f"`{name}`", size])
             for figure in map(FIGURES.get, shown):
@@ -118,6 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("experiments", nargs="*", default=["presets"])
     parser.add_argument("--trace", type=Path, default=TRACE)
     parser.add_argument("--policy", action="append")
+    parser.add_argument("--seeds", type=int, default=len(SEEDS))
     parser.add_argument("--fresh", action="store_true")
     arguments = parser.parse_args()
     for experiment in arguments.experiments:

@@ -9,7 +9,6 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from benchmarks import tiny_model
 from benchmarks.servers import CODA, Server, running
 from coda.bench.metrics import Slo
 from coda.bench.workload import Load
-from coda.settings import PRESETS, Policy, home
+from coda.settings import home
 
 LAYERS = 4
 KV_TOKENS = 18_432
@@ -32,6 +31,7 @@ SLO = Slo(ttft_s=0.25, ttft_ms_per_1k=125, tbt_ms=25)
 SLO_FLAGS = (
     f"--slo-ttft={SLO.ttft_s}",
     f"--slo-ttft-ms-per-1k={SLO.ttft_ms_per_1k}",
+    f"--slo-tbt-ms={SLO.tbt_ms}",
 )
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
 """An engine computes on one core, so that its front ends and the client have another."""
@@ -47,15 +47,6 @@ def load(agents: int = AGENTS, seed: int = 0) -> Load:
         max_context=8192,
         warmup_s=15,
         duration_s=165,
-    )
-
-
-def policy(preset: str) -> Policy:
-    """As `serving` starts it: told the SLO, which only `coda` reads."""
-    return replace(
-        PRESETS[preset],
-        slo_ttft_ms=SLO.ttft_s * 1e3,
-        slo_ttft_ms_per_1k=SLO.ttft_ms_per_1k,
     )
 
 
@@ -93,7 +84,6 @@ def replay(trace: Path, url: str, load: Load) -> dict[str, Any]:
         "max-context": load.max_context,
         "warmup": load.warmup_s,
         "duration": load.duration_s,
-        "slo-tbt-ms": SLO.tbt_ms,
     }
     words = [*SLO_FLAGS, *(f"--{name}={value}" for name, value in flags.items())]
     output = subprocess.check_output([*CODA, "bench", trace, f"--url={url}", "--json", *words])

@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
-from benchmarks.simulations import SEEDS, TRACE, real_sessions, reference, results, table
+from benchmarks.simulations import SEEDS, TRACE, aimed, real_sessions, reference, results, table
 from coda.bench.metrics import Slo
-from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim
+from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim, Routing
 from coda.sim import DEFAULT_SETUP
 from coda.sim.batch import Case
 from coda.sim.capacity import find_capacity
@@ -25,6 +25,8 @@ from coda.traces.generate import generate
 AGENTS = (8, 12, 16, 24)
 COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
 """With one worker, `smetric` is `vllm`."""
+FIRST_GUESSES = {"vllm": 28, "coda": 46}
+"""Of four workers' capacity; otherwise 42. A good guess only shortens the search."""
 A100 = named(DEFAULT_SETUP)
 
 
@@ -107,6 +109,7 @@ def ablation(args):
         "nothing": {},
         "SLO-first admission": {"admission": Admission.TIERED_AGING},
         "holds": {"hold_ms": 0},
+        "headroom": {"headroom": 0},
         "patience beyond 20 s": {"patience": 0},
         "the context's cost": {"prefill_cost": PrefillCost.TOKENS},
         "session-aware tiers, prefetch": {"reclaim": Reclaim.TOOL_AWARE, "prefetch": False},
@@ -122,20 +125,30 @@ def ablation(args):
 def elsewhere(args):
     real, base = real_sessions(args.trace), Case(reference(24, seed=3), A100, policy("coda"))
     [(served, _)] = results(real, [base], with_progress)
-    arrivals = replace(base.load, agents=None, rate=round(served.request_rps, 2))
+    [(unqueued, _)] = results(real, [replace(base, load=reference(8, 3))], with_progress)
+    achieved, offered = (
+        replace(base, load=replace(base.load, agents=None, rate=round(rate, 2)))
+        for rate in (served.request_rps, 3 * unqueued.request_rps)
+    )
     h100 = named("h100-qwen3-30b")
     as_crowded = round(24 * h100.capacity.gpu_bytes / A100.capacity.gpu_bytes)
     conditions = {
         "Other sessions (seed 3)": base,
         "No disk": replace(base, setup=with_tiers(A100, 1, None, 0)),
-        f"Open arrivals, {arrivals.rate} a second": replace(base, load=arrivals),
+        f"Open arrivals at what 24 agents offer, {offered.load.rate} a second": offered,
+        f"Open arrivals at what they achieve, {achieved.load.rate} a second": achieved,
         "SLO halved": replace(base, slo=Slo(0.5, 31.25, 50)),
+        "SLO halved, 12 agents": replace(base, slo=Slo(0.5, 31.25, 50), load=reference(12, 3)),
         "SLO doubled": replace(base, slo=Slo(2, 125, 200)),
         f"H100, {as_crowded} agents": replace(base, setup=h100, load=reference(as_crowded, 3)),
     }
     rows = []
     for sessions, each in ((real, conditions), (generate(), {"Generated sessions": base})):
-        cases = [replace(c, policy=policy(n)) for c in each.values() for n in ("coda", "paper")]
+        cases = [
+            replace(case, policy=aimed(policy(name), case.slo))
+            for case in each.values()
+            for name in ("coda", "paper")
+        ]
         tps = iter(result.slo_tps for result, _ in results(sessions, cases, with_progress))
         for name, ours, theirs in zip(each, tps, tps, strict=False):
             rows.append([name, ours, theirs, ours / theirs if theirs else "-"])
@@ -143,14 +156,28 @@ def elsewhere(args):
 
 
 def capacity(args):
-    names, load = args.policy or list(PRESETS), reference(36, duration_s=1200)
-    cases = [Case(load, A100, policy(name), num_workers=4) for name in names]
+    policies = {name: policy(name) for name in PRESETS} | {
+        "paper, own attention": PRESETS["paper"],
+        "coda, own attention": PRESETS["coda"],
+        "coda, the paper's routing": policy("coda", routing=Routing.SESSION_LENGTH),
+    }
+    names = args.policy or list(policies)
+    guesses = (FIRST_GUESSES.get(name.partition(",")[0], 42) for name in names)
+    cases = [
+        Case(reference(guess, duration_s=1200), A100, policies[name], num_workers=4)
+        for name, guess in zip(names, guesses, strict=True)
+    ]
     found = results(real_sessions(args.trace), cases, find_capacity)
     rows = [
-        [name, f.agents, ", ".join(f"{r.load.agents}: {r.slo_attainment:.1%}" for r in f.runs)]
+        [
+            name,
+            f.agents,
+            f.result.longest_wait_s,
+            ", ".join(f"{r.load.agents}: {r.slo_attainment:.1%}" for r in f.runs),
+        ]
         for name, f in zip(names, found, strict=True)
     ]
-    table(["Preset", "Agents", "Within SLO, by agents tried"], rows)
+    table(["Preset", "Agents", "Longest wait, s", "Within SLO, by agents tried"], rows)
 
 
 if __name__ == "__main__":
