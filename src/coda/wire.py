@@ -126,7 +126,9 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     preset: str = ""
     mode: str = ACTIVE
     mechanisms: dict[str, str] = {}
-    """What is in force for `admission`, `reclaim`, `prefetch`, `attention` and `tiers`."""
+    """What is in force for `admission`, `reclaim`, `prefetch`, `attention`, `tiers`, `layout`."""
+    failed: list[str] = []
+    """Of `policies`, `attention` and `waits`, those that are off after an exception."""
     notes: list[str] = []
     """What has fallen back, or needs a restart, and why."""
     observed: dict[str, int] = {}

@@ -17,6 +17,7 @@ from vllm.v1.engine.core import EngineCore
 from coda import wire
 from coda.cli.main import app as coda
 from coda.engine import additions, front, telemetry
+from coda.engine.attention import planner
 from coda.errors import UserError
 from tests.cli.test_serve import call
 from tests.engine.rig import Rig
@@ -27,7 +28,8 @@ ADMIN = {"Authorization": "Bearer admin"}
 @pytest.fixture
 def serve(monkeypatch):
     def start(admin="admin", worker="", api_key=None, scheduler_cls=additions.SCHEDULER):
-        core = SimpleNamespace(scheduler=Rig("coda").scheduler)
+        executor = SimpleNamespace(collective_rpc=lambda call: [call(None)])
+        core = SimpleNamespace(scheduler=Rig("coda").scheduler, model_executor=executor)
 
         async def call_utility_async(method, *args):
             return getattr(EngineCore, method)(core, *args)
@@ -95,6 +97,13 @@ def test_a_switch_that_cannot_be_obeyed_is_refused_and_changes_nothing(serve):
     with pytest.raises(UserError, match="stock vLLM until it restarts"):
         switch(url, "paper")
     assert "preset coda, stepped-aside" in switch(url)
+
+
+def test_the_status_names_a_part_that_has_failed(serve, monkeypatch):
+    url, _ = serve()
+    assert "Failed" not in switch(url)
+    monkeypatch.setattr(planner.guard, "is_sound", False)
+    assert "Failed, and off until a restart: attention." in switch(url)
 
 
 def test_vllms_api_key_also_guards_codas_routes(serve):

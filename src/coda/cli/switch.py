@@ -44,6 +44,8 @@ def switch(
         print("While observing:")
     for name, count in status.observed.items():
         print(f"  {name:<26} {count:>14,}")
+    if status.failed:
+        print(f"Failed, and off until a restart: {', '.join(status.failed)}. See the worker's log.")
     for note in status.notes:
         print(note)
 

@@ -103,7 +103,8 @@ class Comparison:
         self._add("key", keyless == 401, f"A request without it gets HTTP {keyless}.")
 
         status = await server.status()
-        self._add("policies", status.mode == wire.ACTIVE, f"The worker is {status.mode}.")
+        failed = ", ".join(status.failed)
+        self._add("policies", not failed, failed and f"An exception has turned off: {failed}.")
         if status.mode == wire.ACTIVE:
             await self._reuse(server, reference, status)
         if not self._is_invariant:

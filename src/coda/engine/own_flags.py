@@ -32,7 +32,7 @@ def read(flags: Sequence[str]) -> dict[str, Any]:
 
 def _read_file(path: str) -> dict[str, Any]:
     try:
-        import yaml
+        import yaml  # type: ignore[import-untyped]
     except ImportError:
         raise UserError("Reading vLLM's --config needs PyYAML: pip install pyyaml") from None
     try:

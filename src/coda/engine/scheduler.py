@@ -62,6 +62,14 @@ class CodaScheduler(Scheduler):
     All of Coda's code runs under `guard`, and no call of `super()` does.
     """
 
+    cache_aware_window: int
+    cache_aware_threshold: float
+    residency: Residency | None
+    frontier: Frontier | None
+    gate: Gate | None
+    _prefetch: Prefetch | None
+    _observer: Observer | None
+
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.settings = settings = worker_settings(self.vllm_config)
@@ -80,7 +88,7 @@ class CodaScheduler(Scheduler):
 
         self.reclaim: BlockReclaim | None = None
         self.layout: Layout | None = None
-        self._step_aside()
+        self._step_aside()  # Until `follow` has built the policies.
         with self.guard:
             self.layout = Layout(self.vllm_config, self.kv_cache_manager)
             if self.layout.obstacle:
@@ -158,11 +166,7 @@ class CodaScheduler(Scheduler):
 
     def _step_aside(self) -> None:
         """The tiers and `reclaim` look at the guard themselves."""
-        self.residency: Residency | None = None
-        self.frontier: Frontier | None = None
-        self.gate: Gate | None = None
-        self._prefetch: Prefetch | None = None
-        self._observer: Observer | None = None
+        self.residency = self.frontier = self.gate = self._prefetch = self._observer = None
         self._sorts_rows = False
         self.cache_aware_window, self.cache_aware_threshold = self._own_cache_aware
 

@@ -39,13 +39,18 @@ def mode(scheduler: "CodaScheduler") -> str:
     return wire.OBSERVING if scheduler.guard.is_observing else wire.ACTIVE
 
 
-def status(scheduler: "CodaScheduler") -> wire.Status:
+def status(scheduler: "CodaScheduler", is_attention_sound: bool = True) -> wire.Status:
     is_active, tiers = mode(scheduler) == wire.ACTIVE, scheduler.tiers
     policy = scheduler.preset if is_active else Policy()
     admission = policy.admission if scheduler.gate else Admission.FIFO
     if admission is Admission.FIFO and scheduler.cache_aware_window:
         admission = Admission.CACHE_AWARE
     names = "none" if tiers is None else "dram, disk" if tiers.disk else "dram"
+    parts = {
+        "policies": scheduler.guard.is_sound,
+        "attention": is_attention_sound,
+        "waits": scheduler.waits_guard.is_sound,
+    }
     return wire.Status(
         coda_version=versions.coda(),
         preset=scheduler.preset_name,
@@ -58,6 +63,7 @@ def status(scheduler: "CodaScheduler") -> wire.Status:
             "tiers": f"{names} (not read)" if tiers and scheduler.guard.is_observing else names,
             "layout": scheduler.layout.description if scheduler.layout else "unknown",
         },
+        failed=[part for part, is_sound in parts.items() if not is_sound],
         notes=_notes(scheduler, is_active),
         observed=dict(scheduler.guard.observed),
     )
@@ -65,8 +71,6 @@ def status(scheduler: "CodaScheduler") -> wire.Status:
 
 def _notes(scheduler: "CodaScheduler", is_active: bool) -> list[str]:
     notes, settings, name = [], scheduler.settings, scheduler.preset_name
-    if not scheduler.guard.is_sound:
-        notes.append("A policy has failed: see the worker's log. A restart brings Coda back.")
     if scheduler.layout and scheduler.layout.obstacle:
         notes.append(f"{scheduler.layout.obstacle}, so admission is vLLM's own.")
     if scheduler.gate and scheduler.policy is SchedulingPolicy.PRIORITY:

@@ -135,7 +135,8 @@ def install() -> None:
         }
 
     def coda_status(core: Any) -> bytes:
-        return msgspec.json.encode(switching.status(core.scheduler))
+        is_attention_sound = all(core.model_executor.collective_rpc(_is_attention_sound))
+        return msgspec.json.encode(switching.status(core.scheduler, is_attention_sound))
 
     def coda_switch(core: Any, name: str | None, observe: bool | None) -> bool:
         return switching.switch(core.scheduler, name, observe)
@@ -148,3 +149,9 @@ def _steps_by_plan(worker: object) -> dict[str, int]:
     from coda.engine.attention.planner import steps_by_plan
 
     return steps_by_plan()
+
+
+def _is_attention_sound(worker: object) -> bool:
+    from coda.engine.attention.planner import guard
+
+    return guard.is_sound
