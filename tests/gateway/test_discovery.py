@@ -80,6 +80,19 @@ async def test_workers_follow_the_file_and_outlast_a_bad_one(tmp_path, caplog):
             assert (await rig.round()).worker is second
 
 
+async def test_file_may_begin_empty_and_a_cut_line_is_still_refused(tmp_path, caplog):
+    path = tmp_path / "workers"
+    path.touch()
+    async with running(1) as (worker,):
+        config = {"workers": [], "worker_file": ListFile(path, "--worker-file")}
+        async with gateway_before([worker], **config) as rig:
+            path.write_text(worker.url)
+            await until(lambda: "half written" in caplog.text)
+            assert not urls(rig)
+            path.write_text(worker.url + "\n")
+            await until(lambda: urls(rig) == {worker.url})
+
+
 async def test_file_of_too_many_workers_is_refused(tmp_path):
     path = tmp_path / "workers"
     path.write_text("no URL\n" * (discovery.MAX_LISTED_WORKERS + 1))

@@ -74,7 +74,7 @@ class ListFile:
 
     async def watch(self, apply: Callable[[dict[int, str]], None], interval_s: float) -> None:
         # An entry that was cut short may well be valid: the first letters of a key, or of a port.
-        ends_its_lines = self._text.endswith("\n")
+        ends_its_lines = not self._text or self._text.endswith("\n")
 
         def reload(data: bytes) -> None:
             text = _decode(data, self.path)
