@@ -57,12 +57,15 @@ class Rig:
         self.clock = Clock()
         self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))
         policy = replace(PRESETS[preset], **switches)
-        self.worker = VirtualWorker(setup, policy, self.host, is_async=is_async)
+        self.worker = self._worker(setup, policy, is_async)
         self.worker._is_looping = True  # The test is the loop.
         self.scheduler = self.worker.scheduler
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.admitted, self.ended, self.jobs = [], [], {}
         self._depth, self._in_flight, self._serial = 1 + is_async, deque(), count()
+
+    def _worker(self, setup, policy, is_async):
+        return VirtualWorker(setup, policy, self.host, is_async=is_async)
 
     def add(self, name, hashes, *, output=1, session=None):
         """The prompt is `hashes` and one more token."""

@@ -193,31 +193,41 @@ def test_a_failing_policy_is_logged_once_and_serving_goes_on(rig, monkeypatch, c
 
 
 def cache_state(rig):
-    dram, manager = rig.scheduler.tiers.dram, rig.scheduler.connector.scheduler.manager
-    return (
+    scheduler = rig.scheduler
+    state = [
         [(block.block_hash, block.ref_cnt) for block in rig.pool.blocks],
         [block.block_id for block in rig.pool.free_block_queue.get_all_free_blocks()],
-        [(key, chunk.ref_cnt) for key, chunk in dram.chunks.items()],
-        list(dram._iter_evictable()),
-        dict(rig.host.disk._stamps),
-        (len(manager._jobs), len(manager._pending_load_submissions)),
-        [(r.request_id, r.status, r.num_computed_tokens) for r in rig.scheduler.waiting],
-    )
+        [(r.request_id, r.status, r.num_computed_tokens) for r in scheduler.waiting],
+        [
+            [value.copy() for value in vars(group).values() if isinstance(value, dict | set | list)]
+            for group in scheduler.kv_cache_manager.coordinator.single_type_managers
+        ],
+    ]
+    if scheduler.tiers:
+        dram, manager = scheduler.tiers.dram, scheduler.connector.scheduler.manager
+        state += (
+            [(key, chunk.ref_cnt) for key, chunk in dram.chunks.items()],
+            list(dram._iter_evictable()),
+            dict(rig.host.disk._stamps),
+            (len(manager._jobs), len(manager._pending_load_submissions)),
+        )
+    return state
 
 
-def random_rounds(rig, seed, num_steps, arrivals=0.4):
+def random_rounds(rig, seed, num_steps, arrivals=0.4, num_sessions=12, max_output=40):
     """Sessions that grow, shrink and share a prefix. Yields before each step."""
     rng, system = random.Random(seed), context("system", 3)
-    contexts, busy = dict.fromkeys(range(12), system), {}
+    contexts, busy = dict.fromkeys(range(num_sessions), system), {}
     for step in range(num_steps):
-        session = rng.randrange(12)
+        session = rng.randrange(num_sessions)
         if rng.random() < arrivals and (session not in busy or busy[session] in rig.ended):
             hashes = contexts[session]
             if len(hashes) > 30 or rng.random() < 0.05:
                 hashes = system
             name = busy[session] = f"{session}.{step}"
             contexts[session] = context(name, len(hashes) + rng.randrange(1, 9), hashes)
-            rig.add(name, contexts[session], output=rng.randrange(1, 40), session=str(session))
+            output = rng.randrange(1, max_output)
+            rig.add(name, contexts[session], output=output, session=str(session))
         if rng.random() < 0.3:
             rig.scheduler.sessions.end_round(str(session), rng.choice([["Bash"], ["Read"], []]))
         yield

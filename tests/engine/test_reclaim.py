@@ -98,15 +98,12 @@ def test_sessions_that_take_turns_keep_part_of_dram_where_lru_keeps_none(reclaim
     assert reused > 0.4 if hits else reused == 0
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-@pytest.mark.parametrize(("preset", "arrivals"), [("paper", 0.08), ("coda", 0.08), ("coda", 0.4)])
-def test_reclaim_only_reorders_free_blocks(preset, arrivals, is_async):
-    rig = Rig(preset, gpu=64, dram=96, is_async=is_async)
-    reclaim, pool, num_reordered = rig.scheduler.reclaim, rig.pool, 0
+def watch_reclaim(rig):
+    """Checks that reclaim only reorders free blocks. Collects the keys that it moves forward."""
+    reclaim, pool, moved = rig.scheduler.reclaim, rig.pool, []
     reorder = reclaim._reorder
 
     def checked(num_blocks):
-        nonlocal num_reordered
         blocks = [(block.block_hash, block.ref_cnt) for block in pool.blocks]
         before = pool.free_block_queue.get_all_free_blocks()
         reorder(num_blocks)
@@ -115,18 +112,24 @@ def test_reclaim_only_reorders_free_blocks(preset, arrivals, is_async):
         assert sorted(b.block_id for b in after) == sorted(b.block_id for b in before)
         assert len(after) == pool.get_num_free_blocks()
         due = {b.block_id for b in before[:num_blocks]}
-        for block in after[:num_blocks]:
-            if block.block_id not in due:
-                num_reordered += 1
-                assert not block.block_hash.startswith(b"system")  # Shared by all.
+        moved.extend(block.block_hash for block in after[:num_blocks] if block.block_id not in due)
 
     reclaim._reorder = checked
+    return moved
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(("preset", "arrivals"), [("paper", 0.08), ("coda", 0.08), ("coda", 0.4)])
+def test_reclaim_only_reorders_free_blocks(preset, arrivals, is_async):
+    rig = Rig(preset, gpu=64, dram=96, is_async=is_async)
+    moved = watch_reclaim(rig)
     rig.play("a", context("system", 3))
     rig.play("b", context("system", 3))
     for _ in random_rounds(rig, seed=2, num_steps=2000, arrivals=arrivals):
-        assert len(reclaim.ownership) <= 2 * 64
+        assert len(rig.scheduler.reclaim.ownership) <= 2 * 64
     rig.drain()
-    assert num_reordered > 100
+    assert len(moved) > 100
+    assert not any(key.startswith(b"system") for key in moved)  # Shared by all.
 
 
 def test_bookkeeping_stays_bounded_over_100_000_sessions():

@@ -8,12 +8,13 @@ import uuid
 from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 
 from coda.costs import profile as profiles
 from coda.costs.profile import Profile
+from coda.engine.additions import read_settings
 from coda.errors import UserError
 from coda.settings import Policy, WorkerSettings, home
 
@@ -25,8 +26,8 @@ def worker_settings(config: VllmConfig) -> WorkerSettings:
     """An engine that Coda did not start behaves as stock vLLM."""
     extra = config.additional_config
     if not isinstance(extra, dict) or "coda" not in extra:
-        return WorkerSettings(policy=Policy())
-    return msgspec.convert(extra["coda"], WorkerSettings)
+        return WorkerSettings(policy=Policy(), preset="vllm")
+    return read_settings(extra["coda"])
 
 
 def configuration(config: VllmConfig) -> dict[str, str]:
@@ -63,7 +64,7 @@ def load_profile(config: VllmConfig) -> Profile | None:
     return profile
 
 
-def kv_fingerprint(config: VllmConfig, layout: object) -> str:
+def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None = None) -> str:
     """Equal only for engines that compute the same KV and lay it out in the same bytes."""
     model, parallel = config.model_config, config.parallel_config
     attention, cache = config.attention_config, config.cache_config
@@ -85,9 +86,12 @@ def kv_fingerprint(config: VllmConfig, layout: object) -> str:
         ),
         "draft": config.speculative_config and config.speculative_config.model,
         "device": current_platform.get_device_name(),
-        # An adapter's files can change under the name that its blocks are hashed with.
-        "adapters": config.lora_config and uuid.uuid4().hex,
+        # Which adapter it is goes into the block hashes: see `adapters.py`.
+        "adapters": config.lora_config and str(config.lora_config.lora_dtype),
     }
+    if kv is not None and kv.has_mamba_layers:
+        specs = [spec for group in kv.kv_cache_groups for spec in group.distinct_specs]
+        facts["states"] = [(s.shapes, s.dtypes) for s in specs if isinstance(s, MambaSpec)]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

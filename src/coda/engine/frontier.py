@@ -1,21 +1,17 @@
 """The waiting requests as a policy sees them: what fits, and what each would cost."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from vllm.v1.request import Request
 
 from coda.costs.state import StateCosts
-from coda.engine.residency import Residency
+from coda.engine.residency import LastSeen, Residency
 from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import Candidate, Prefix, StateCost
 
-
-@dataclass(slots=True)
-class _LastSeen:
-    num_blocks_in_use: int = 0
-    prefix: Prefix = Prefix()  # noqa: RUF009 (immutable)
+NEVER_FITS = 1 << 40
+"""The need of a request that no amount of free memory would let in."""
 
 
 class Pricing(NamedTuple):
@@ -31,14 +27,20 @@ class Frontier:
     """Every method is read-only towards vLLM."""
 
     def __init__(
-        self, residency: Residency, tiers: Tiers | None, block_size: int, pricing: Pricing
+        self,
+        residency: Residency,
+        tiers: Tiers | None,
+        block_size: int,
+        pricing: Pricing,
+        has_slot: Callable[[Request], bool] | None = None,
     ) -> None:
-        self._residency, self._tiers = residency, tiers
+        """`has_slot` says whether a request's LoRA adapter could run now."""
+        self._residency, self._tiers, self._has_slot = residency, tiers, has_slot
         self._block_size, self._pricing = block_size, pricing
-        self._seen: dict[str, _LastSeen] = {}
+        self._seen: dict[str, LastSeen] = {}
 
     def add(self, request_id: str) -> None:
-        self._seen[request_id] = _LastSeen()
+        self._seen[request_id] = LastSeen()
 
     def remove(self, request_id: str) -> None:
         self._seen.pop(request_id, None)
@@ -59,27 +61,27 @@ class Frontier:
 
     def num_blocks_needed(self, request: Request) -> int:
         """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
-        seen = self._seen[request.request_id]
-        seen.num_blocks_in_use = self._residency.num_blocks_in_use(
-            request.block_hashes, request.get_max_cache_hit_length(), seen.num_blocks_in_use
-        )
-        return -(-request.num_tokens // self._block_size) - seen.num_blocks_in_use
+        if self._has_slot and not self._has_slot(request):
+            return NEVER_FITS
+        return self._residency.num_blocks_needed(request, self._seen[request.request_id])
 
     def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
-        num_tokens = len(hashes) * self._block_size
-        return len(hashes) + 1 - self._residency.num_blocks_in_use(hashes, num_tokens, 0)
+        return self._residency.num_blocks_to_resume(hashes)
+
+    def whole_blocks(self, num_tokens: int) -> int:
+        return num_tokens - num_tokens % self._block_size
 
     def cost(self) -> StateCost:
-        """Equation 1, behind the transfers that are queued now."""
+        """Equation 1, behind the transfers that are queued now. A checkpoint travels with them."""
         (costs, with_context), tiers = self._pricing, self._tiers
         if tiers is None:
             return StateCost(costs, 0, with_context)
         return StateCost(
             costs,
-            tiers.chunk_bytes / tiers.chunk_tokens,
+            tiers.bytes_per_token,
             with_context,
-            restore_queue_ms=costs.restore(tiers.queued_restore_bytes),
-            load_queue_ms=costs.load(tiers.queued_load_bytes),
+            restore_queue_ms=costs.restore(tiers.queued_restore_bytes + tiers.checkpoint_bytes),
+            load_queue_ms=costs.load(tiers.queued_load_bytes + tiers.checkpoint_bytes),
         )
 
     def candidates(self, requests: Iterable[Request], now_ms: float) -> dict[str, Candidate]:

@@ -23,7 +23,7 @@ class Prefetch:
     def run(self, waiting: Iterable[Request]) -> None:
         """Call just before `schedule`, whose end submits the reads and frees the manager's lock."""
         self.is_due = False
-        disk, room = self._tiers.disk, self._tiers.dram_tokens * DRAM_SHARE
+        disk, room = self._tiers.disk, self._tiers.dram_bytes * DRAM_SHARE
         for request in sorted(islice(waiting, FRONTIER), key=lambda r: r.arrival_time):
             prefix = self._frontier.prefix(request)
             if prefix.disk and disk is not None:
@@ -31,7 +31,8 @@ class Prefetch:
                 disk.decline(request.request_id, recompute)
                 if recompute:
                     prefix = prefix._replace(disk=0)
-            room -= prefix.dram + prefix.peer + prefix.disk
+            room -= self._tiers.num_bytes(prefix.dram + prefix.peer + prefix.disk)
             if room >= 0 and (prefix.peer or prefix.disk):
                 # The connector's lookup promotes what it finds below DRAM.
-                self._connector.get_num_new_matched_tokens(request, prefix.gpu)
+                on_gpu = self._frontier.whole_blocks(prefix.gpu)
+                self._connector.get_num_new_matched_tokens(request, on_gpu)

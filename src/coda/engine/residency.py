@@ -9,8 +9,10 @@ vLLM makes its own lookup for the one that it admits.
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.request import Request
 
 from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import Prefix
@@ -27,14 +29,37 @@ def run_end(holds: Callable[[int], bool], start: int, stop: int, guess: int) -> 
     return bisect_left(range(stop), True, start + 1, key=lambda i: not holds(i))
 
 
+@dataclass(slots=True)
+class LastSeen:
+    """The previous answers about one request, which are tried first."""
+
+    num_blocks_in_use: int = 0
+    prefix: Prefix = Prefix()  # noqa: RUF009 (immutable)
+
+
 class Residency:
-    """For layouts with one KV cache group of full attention, hashed a block at a time."""
+    """For one KV cache group of full attention or MLA. `HybridResidency` takes the others."""
 
     def __init__(self, pool: BlockPool, block_size: int, tiers: Tiers | None) -> None:
         self._find = pool.cached_block_hash_to_block.get_one_block
         self._block_size, self._tiers = block_size, tiers
 
-    def num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
+    def num_blocks_needed(self, request: Request, seen: LastSeen) -> int:
+        """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
+        seen.num_blocks_in_use = self._num_blocks_in_use(
+            request.block_hashes, request.get_max_cache_hit_length(), seen.num_blocks_in_use
+        )
+        return int(-(-request.num_tokens // self._block_size) - seen.num_blocks_in_use)
+
+    def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
+        """The same for a request that continues this context."""
+        return len(hashes) + 1 - self._num_blocks_in_use(hashes, len(hashes) * self._block_size, 0)
+
+    def keys(self, hashes: Sequence[bytes]) -> list[bytes]:
+        """Of the chunks below the GPU that a request with this context would use."""
+        return self._tiers.keys(hashes) if self._tiers else []
+
+    def _num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
         """Blocks of the prefix that other requests hold already, and so need no room."""
         find = self._find
 

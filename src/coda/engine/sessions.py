@@ -1,8 +1,9 @@
 """What a worker knows of its sessions: their latest context, and what they are doing."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from coda.engine.checkpoints import CheckpointOwnership
 from coda.engine.guard import Guard
 from coda.policy.idle import IdlePredictor
 from coda.policy.reclaim import Ownership, Session, SessionAware, ToolAware
@@ -18,26 +19,39 @@ class Sessions:
 
     def __init__(self, reclaim: Reclaim, now_ms: Callable[[], float], guard: Guard) -> None:
         self.now_ms, self.guard = now_ms, guard
-        self._is_aware = reclaim is Reclaim.SESSION_AWARE
         self._predictor = IdlePredictor()
-        self._policy = (SessionAware if self._is_aware else ToolAware)(self._predictor.remaining_ms)
-        self._ownerships: list[Ownership] = []
+        self.switch(reclaim)
         self._sessions: dict[tuple[bool, str], Session] = {}  # (Is named, key); by `since_ms`.
         self._by_request: dict[str, tuple[bool, str]] = {}
         self._sizes: dict[Session, int] = {}
         self._num_hashes = 0
+        self._last_finished: tuple[str | None, Session | None] = None, None
 
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def track(self) -> Ownership:
+    def switch(self, reclaim: Reclaim) -> None:
+        """The tiers must ask to `track` again."""
+        self._is_aware = reclaim is Reclaim.SESSION_AWARE
+        self._policy = (SessionAware if self._is_aware else ToolAware)(self._predictor.remaining_ms)
+        self._ownerships: list[Ownership] = []
+
+    def track(self, windows: Mapping[bytes, int] | None = None) -> Ownership:
         """A tier's record of owners, which follows the sessions from now on."""
-        self._ownerships.append(Ownership(self._policy))
+        policy = self._policy
+        self._ownerships.append(
+            CheckpointOwnership(policy, windows) if windows else Ownership(policy)
+        )
         return self._ownerships[-1]
 
     def of(self, request_id: str) -> Session | None:
         name = self._by_request.get(request_id)
         return self._sessions[name] if name else None
+
+    def owner_of(self, request_id: str) -> Session | None:
+        """Also for the request that has just finished: freeing it caches its last Mamba state."""
+        last_id, last_session = self._last_finished
+        return self.of(request_id) or (last_session if request_id == last_id else None)
 
     def named(self) -> Iterator[tuple[str, Session]]:
         """Most recently active first."""
@@ -95,6 +109,7 @@ class Sessions:
             session.waiting.discard(request_id)
             session.running.discard(request_id)
             session.since_ms = self.now_ms()
+            self._last_finished = request_id, session
             self._bound(session)
 
     def end_round(self, key: str, tools: Sequence[str]) -> None:
@@ -111,6 +126,8 @@ class Sessions:
             if name is None:
                 break
             session = self._sessions.pop(name)
+            if session is self._last_finished[1]:
+                self._last_finished = None, None
             self._num_hashes -= self._sizes.pop(session)
             for ownership in self._ownerships:
                 ownership.drop(session)

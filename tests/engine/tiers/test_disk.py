@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from coda.engine.tiers.disk import ENTRY_BYTES, FOLDER, FOLDER_BYTES, HEADER_BYTES, DiskStore
+from coda.engine.tiers.disk import DAY_S, ENTRY_BYTES, FOLDER, FOLDER_BYTES, HEADER_BYTES, DiskStore
 from coda.errors import UserError
 
 CHUNK = 64 << 10
@@ -177,3 +177,51 @@ def test_writers_killed_again_and_again_stay_under_the_size(tmp_path):
         assert size_of(tmp_path / FOLDER) <= room_for(12)
         num_hits += len(hits(DiskStore(tmp_path, room_for(12), "model"), range(200)))
     assert num_hits > 8
+
+
+def capped(folder, num_chunks, room=100):
+    return DiskStore(folder, room_for(room), "model", num_chunks * (HEADER_BYTES + CHUNK))
+
+
+def test_a_days_writes_are_shared_and_outlive_a_restart(tmp_path):
+    first, second = capped(tmp_path, 4), capped(tmp_path, 4)
+    assert put(first, 0) and put(second, 1) and put(DiskStore(tmp_path, room_for(9), "model"), 2)
+    restarted = capped(tmp_path, 4)
+    assert [put(store, 3 + i) for i, store in enumerate([restarted, first, second])] == [1, 0, 0]
+    assert put(capped(tmp_path, 5), 6)
+
+
+def test_at_the_daily_cap_nothing_is_evicted_and_reads_go_on(tmp_path, coda_log):
+    store = capped(tmp_path, 3, room=2)
+    assert [put(store, number) for number in range(6)] == [True] * 3 + [False] * 3
+    assert hits(store, range(6)) == [1, 2]
+    assert coda_log() == [
+        "Disk tier: --disk-writes-per-day 204 KiB is reached. It is only read until midnight UTC."
+    ]
+
+
+def test_writes_resume_at_midnight_utc(tmp_path, monkeypatch):
+    store, results = capped(tmp_path, 1), []
+    for number, now_s in enumerate([DAY_S, 2 * DAY_S - 1, 2 * DAY_S, 2 * DAY_S + 1]):
+        monkeypatch.setattr(time, "time", lambda now_s=now_s: now_s)
+        results.append(put(store, number))
+    assert results == [True, False, True, False]
+
+
+@pytest.mark.parametrize("tail", [b"", b"CODAWD01", b"\xff" * 24, b"CODAWD02" + bytes(40)])
+def test_a_ledger_without_a_count_of_writes_starts_one(tmp_path, tail):
+    put(DiskStore(tmp_path, room_for(9), "model"), 0)
+    ledger = tmp_path / FOLDER / "usage"
+    ledger.write_bytes(ledger.read_bytes()[:16] + tail)
+    store = capped(tmp_path, 1)
+    assert (put(store, 1), put(store, 2), hits(store, range(3))) == (True, False, [0, 1])
+
+
+def test_usage_counts_every_workers_files_and_survives_a_removed_folder(tmp_path):
+    reader, writer = capped(tmp_path, 9), capped(tmp_path, 9)
+    assert put(writer, 0) and put(writer, 1)
+    assert reader.used_bytes() == room_for(2)
+    shutil.rmtree(tmp_path / FOLDER)
+    assert reader.used_bytes() == room_for(2)
+    assert put(writer, 2)
+    assert reader.used_bytes() == room_for(1)

@@ -28,7 +28,9 @@ def _copy_all(targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> No
 
 
 class HostCopyWorker(OffloadingWorker):
-    """One thread a direction. A chunk holds each tensor's pages in turn, as it does on a GPU."""
+    """One thread a direction. A chunk holds each tensor's pages in turn, and each
+    rank's after the one before, as it does on a GPU.
+    """
 
     def __init__(
         self, caches: CanonicalKVCaches, region: SharedOffloadRegion, blocks_per_chunk: int
@@ -36,6 +38,7 @@ class HostCopyWorker(OffloadingWorker):
         self._caches, self._region, self._blocks_per_chunk = caches, region, blocks_per_chunk
         page_bytes = [tensor.page_size_bytes for tensor in caches.tensors]
         self._offsets = np.cumsum([0, *page_bytes]) * blocks_per_chunk
+        self._offsets += region.rank * region.cpu_page_size
         self._loads, self._stores = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._jobs: dict[int, Future[TransferResult]] = {}
 

@@ -46,8 +46,12 @@ class CodaCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode
 
         parallel = vllm_config.parallel_config
-        if parallel.world_size > 1:
-            raise ValueError("Tensor and pipeline parallelism need GPUs.")
+        if parallel.world_size > parallel.tensor_parallel_size:
+            raise ValueError("Pipeline and context parallelism need GPUs.")
+        if parallel.world_size > 1:  # vLLM would want a NUMA node for each rank.
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            cores = len(os.sched_getaffinity(0))
+            os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // parallel.world_size)))
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "coda.engine.cpu.worker.CodaCpuWorker"
 

@@ -6,7 +6,8 @@ fingerprint and the chunk's key. The file is a 4,096-byte header, then the chunk
 its place in the order of eviction.
 
 The folder is the only truth. `usage` counts its bytes so that a write need not list it; it grows
-before a file appears and shrinks after one is gone, so a crash can only leave it too high.
+before a file appears and shrinks after one is gone, so a crash can only leave it too high. After
+that count it may hold `CODAWD01`, a UTC day since 1970, and the bytes written on that day.
 """
 
 import errno
@@ -27,6 +28,7 @@ import xxhash
 
 from coda.engine.log import logger
 from coda.errors import UserError
+from coda.settings import format_size
 
 FOLDER = "coda-kv-v1"
 MAGIC = b"CODAKV01"
@@ -36,21 +38,29 @@ ENTRY_BYTES = 256
 """Charged to each file for its place in the folder."""
 LOG_INTERVAL_S = 60
 MAX_VICTIMS = 1 << 18
+DAY_S = 86_400
 
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
 _HEADER = struct.Struct("<8sQ")
 _USAGE = struct.Struct("<qq")  # The count, and its complement as a check.
+_WRITES = struct.Struct("<8sqq")
+_WRITES_MAGIC = b"CODAWD01"
 
 
 class DiskStore:
-    """`read` and `in` are safe on any thread; everything else belongs to one writing thread.
+    """`read`, `in` and `used_bytes` are safe on any thread; the rest belongs to one writing thread.
 
     No method raises for a fault of the disk. Buffers must be aligned to pages.
     """
 
-    def __init__(self, directory: Path, max_bytes: int, fingerprint: str) -> None:
+    def __init__(
+        self, directory: Path, max_bytes: int, fingerprint: str, max_bytes_per_day: int = 0
+    ) -> None:
+        """With a `max_bytes_per_day` of 0 writes are counted, for other workers, but not capped."""
         self._folder = directory / FOLDER
         self._max_bytes, self._fingerprint = max_bytes, fingerprint.encode()
+        self._max_bytes_per_day, self._capped_day = max_bytes_per_day, -1
+        self._used_bytes = 0
         self._victims: list[tuple[int, str]] = []  # Stamp and name; the next to go is last.
         self._logged_at: dict[str, float] = {}
         self._direct = os.O_DIRECT  # The page cache would be a second, uncounted DRAM tier.
@@ -63,6 +73,14 @@ class DiskStore:
 
     def __contains__(self, key: bytes) -> bool:
         return os.access(f"{self._folder}/{self._name(key)}.kv", os.F_OK)
+
+    def used_bytes(self) -> int:
+        """By all workers. It takes no lock, so that it never waits for a writer."""
+        with suppress(OSError, struct.error), (self._folder / "usage").open("rb", 0) as ledger:
+            used, check = _USAGE.unpack(ledger.read(_USAGE.size))
+            if used == ~check:
+                self._used_bytes = used
+        return self._used_bytes
 
     def read(self, key: bytes, target: memoryview) -> bool:
         name = self._name(key)
@@ -82,6 +100,8 @@ class DiskStore:
         return False
 
     def write(self, key: bytes, source: memoryview, stamp_ns: int) -> bool:
+        if self._capped_day == _today():
+            return False
         name = self._name(key)
         partial = self._folder / f"{name}.{uuid.uuid4().hex}.partial"
         size = HEADER_BYTES + len(source)
@@ -129,8 +149,19 @@ class DiskStore:
             self._create_folder()
         with self._ledger() as ledger:
             used, check = _USAGE.unpack(os.pread(ledger, _USAGE.size, 0).ljust(_USAGE.size, b"\0"))
+            day = _today()
+            written = _written(ledger, day) + size
+            if 0 < self._max_bytes_per_day < written:
+                self._capped_day = day
+                logger.warning(
+                    "Disk tier: --disk-writes-per-day %s is reached. It is only read until "
+                    "midnight UTC.",
+                    format_size(self._max_bytes_per_day),
+                )
+                return False
             if not self._make_room(ledger, used if used == ~check else self._scan(), size):
                 return False
+            os.pwrite(ledger, _WRITES.pack(_WRITES_MAGIC, day, written), _USAGE.size)
             partial.touch(mode=0o600, exist_ok=False)
             os.truncate(partial, size)
         return True
@@ -214,6 +245,16 @@ def check_writable(directory: Path) -> None:
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
         raise UserError(f"Cannot use --disk {directory}: {error.strerror}.") from None
+
+
+def _today() -> int:
+    return int(time.time() // DAY_S)
+
+
+def _written(ledger: int, day: int) -> int:
+    record = os.pread(ledger, _WRITES.size, _USAGE.size).ljust(_WRITES.size, b"\0")
+    magic, its_day, num_bytes = _WRITES.unpack(record)
+    return max(0, int(num_bytes)) if (magic, its_day) == (_WRITES_MAGIC, day) else 0
 
 
 def _checksum(name: str, chunk: memoryview) -> int:

@@ -1,6 +1,6 @@
 """The DRAM tier's order of eviction, and what it tells the host's other workers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vllm.v1.kv_offload.base import ReqContext
 from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
@@ -15,14 +15,16 @@ class DramOrder(LRUCachePolicy):
     """vLLM's LRU, until `follow` is called. Relies on the parent's index of evictable chunks."""
 
     slots: SlotTable | None = None
+    windows: Mapping[bytes, int] | None = None
+    """The chunks in one checkpoint, by the suffix of each sparse group."""
     _followed: tuple[Sessions, Ownership] | None = None
 
     def has_room(self) -> bool:
         """False while transfers pin every chunk."""
         return bool(self._evictable) or len(self.chunks) < self.cache_capacity
 
-    def follow(self, sessions: Sessions) -> None:
-        self._followed = sessions, sessions.track()
+    def follow(self, sessions: Sessions | None) -> None:
+        self._followed = None if sessions is None else (sessions, sessions.track(self.windows))
 
     def on_request_access(self, keys: Iterable[bytes], req_context: ReqContext) -> None:
         keys = list(keys)
@@ -47,7 +49,8 @@ class DramOrder(LRUCachePolicy):
         if self.slots is not None:
             self.slots.withdraw(slice(None))
         if self._followed:
-            self._followed[1].clear()
+            with self._followed[0].guard:
+                self._followed[1].clear()
         super().clear()
 
     def evict(self, n: int, protected: set[bytes]) -> list[tuple[bytes, ChunkStatus]] | None:
@@ -79,11 +82,15 @@ class DramOrder(LRUCachePolicy):
         return None
 
     def _claim(self, keys: list[bytes], req_context: ReqContext) -> None:
-        if self._followed and (session := self._followed[0].of(req_context.req_id)):
-            self._followed[1].claim(session, keys)
+        if self._followed and self._followed[0].guard.is_sound:
+            sessions, ownership = self._followed
+            with sessions.guard:
+                if session := sessions.of(req_context.req_id):
+                    ownership.claim(session, keys)
 
     def _forget(self, key: bytes, chunk: ChunkStatus) -> None:
         if self.slots is not None:
             self.slots.withdraw(chunk.chunk_id)
-        if self._followed:
-            self._followed[1].forget(key)
+        if self._followed and self._followed[0].guard.is_sound:
+            with self._followed[0].guard:
+                self._followed[1].forget(key)

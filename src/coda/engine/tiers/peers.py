@@ -6,6 +6,7 @@ generation before and after its copy has read the chunk whole. So nobody locks o
 processes, and a worker that dies leaves nothing to recover.
 """
 
+import functools
 import hashlib
 import os
 import time
@@ -17,6 +18,17 @@ import numpy as np
 
 ROW = np.dtype([("generation", np.uint64), ("tag", "V16")])
 DISCOVERY_INTERVAL_S = 1.0
+
+
+@functools.cache
+def host_id() -> str:
+    """Equal for the workers that can read each other's DRAM: one boot, mount and user."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        place = f"{boot} {Path('/dev/shm').stat().st_dev} {os.getuid()}"
+    except OSError:
+        return ""
+    return hashlib.sha256(place.encode()).hexdigest()[:16]
 
 
 def _tag(key: bytes) -> bytes:

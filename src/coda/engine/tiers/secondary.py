@@ -60,13 +60,12 @@ class _LowerTier(SecondaryTierManager):
 
     store: Store
     dram_has_room: Callable[[], bool]
+    max_tokens: int
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        spec = kwargs["offloading_spec"]
         self._rows = kwargs["primary_kv_view"].cast("B")
-        self._num_rows = spec.num_chunks
-        self._max_tokens = spec.num_chunks * spec.blocks_per_chunk * max(spec.tokens_per_block)
+        self._num_rows = kwargs["offloading_spec"].num_chunks
         self.readers: Copier = ThreadCopier(READ_THREADS)
         self._jobs: list[tuple[TransferJob, Batch]] = []
         self._requests: dict[str, _RequestState] = {}
@@ -94,7 +93,7 @@ class _LowerTier(SecondaryTierManager):
         if state.declined or state.promotions[key] >= MAX_PROMOTIONS:
             return LookupResult.MISS
         # A prefix longer than the DRAM tier would evict its own head on the way up.
-        fits = (req_context.get_offload_key_position(key) or 0) <= self._max_tokens
+        fits = (req_context.get_offload_key_position(key) or 0) <= self.max_tokens
         if not (fits and key in self.store):
             return LookupResult.MISS
         # vLLM would turn a hit that it cannot promote into a miss. The pins end with the transfers.
@@ -174,9 +173,12 @@ class DiskTier(_LowerTier):
     store: WritableStore
     now_ms: Callable[[], float]
 
-    def __init__(self, directory: str, max_bytes: int, **kwargs: Any) -> None:
+    def __init__(
+        self, directory: str, max_bytes: int, max_bytes_per_day: int = 0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.directory, self.max_bytes = Path(directory), max_bytes
+        self.max_bytes_per_day = max_bytes_per_day
         self.writer: Copier = ThreadCopier(1)
 
     def evict_last(self, keys: Sequence[bytes]) -> None:

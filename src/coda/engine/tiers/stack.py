@@ -1,6 +1,7 @@
 """The scheduler's one handle on the tiers below the GPU."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from vllm.config import VllmConfig
@@ -8,11 +9,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
 
+from coda.engine.adapters import Adapters
 from coda.engine.config import kv_fingerprint
+from coda.engine.layout import key_suffix
 from coda.engine.tiers.disk import DiskStore
 from coda.engine.tiers.dram import DramOrder
 from coda.engine.tiers.peers import Peers, SlotTable
 from coda.engine.tiers.secondary import DiskTier, PeerTier
+from coda.wire import TierUsage
+
+ANY_LENGTH = 1 << 30
 
 
 class Tiers:
@@ -26,14 +32,31 @@ class Tiers:
         self.dram: DramOrder = manager.primary_tier._policy
         self._region = manager.primary_tier._mmap_region
         tiers = manager.secondary_tiers
-        for tier in tiers:
-            tier.dram_has_room = self.dram.has_room
         self.peers = next((tier for tier in tiers if isinstance(tier, PeerTier)), None)
         self.disk = next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
-        self._groups = self._offloading.config.kv_group_configs
-        self.chunk_tokens: int = self._groups[0].tokens_per_chunk
+        self._files: DiskStore | None = None
+        self._adapters: Adapters | None = None
+
+        config = self._offloading.config
+        self.groups = config.kv_group_configs
+        self.has_partial_hits: bool = config.supports_partial_tail
+        self._dense = [g for g in self.groups if g.sliding_window_size_in_chunks is None]
+        self.dram.windows = {
+            key_suffix(group.group_idx): group.sliding_window_size_in_chunks
+            for group in self.groups
+            if group.sliding_window_size_in_chunks is not None
+        }
+        self.chunk_tokens: int = max(group.tokens_per_chunk for group in self.groups)
         self.chunk_bytes: int = self._region.total_size_bytes // self._region.num_chunks
-        self.dram_tokens: int = self._region.num_chunks * self.chunk_tokens
+        """The room that a chunk takes, whatever its group. It holds every rank's part."""
+        self._checkpoint_chunks = sum(self.dram.windows.values())
+        per_token = sum(Fraction(1, group.tokens_per_chunk) for group in self._dense)
+        self._chunks, self._tokens = per_token.as_integer_ratio()
+        room = max(0, self._region.num_chunks - self._checkpoint_chunks)
+        self.dram_tokens: int = int(room / per_token) if per_token else ANY_LENGTH * bool(room)
+        """The longest prefix that DRAM holds."""
+        for tier in tiers:
+            tier.dram_has_room, tier.max_tokens = self.dram.has_room, self.dram_tokens
 
     @classmethod
     def of(cls, connector: object) -> "Tiers | None":
@@ -45,19 +68,52 @@ class Tiers:
         return None
 
     def open(self, config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
-        groups = [(g.group_idx, g.tokens_per_block, g.tokens_per_chunk) for g in self._groups]
+        groups = [(g.group_idx, g.tokens_per_block, g.tokens_per_chunk) for g in self.groups]
         layout = (kv_cache_config.kv_cache_layout, self.chunk_bytes, groups)
-        fingerprint = kv_fingerprint(config, layout)
+        fingerprint = kv_fingerprint(config, layout, kv_cache_config)
+        if config.lora_config is not None:
+            self._adapters = Adapters()
+            self._adapters.install()
         if self.peers is not None:
             region = Path(self._region.mmap_path)
             self.dram.slots = SlotTable(region, self._region.num_chunks, fingerprint)
             self.peers.store = Peers(self.dram.slots.path, fingerprint)
         if self.disk is not None:
-            self.disk.store = DiskStore(self.disk.directory, self.disk.max_bytes, fingerprint)
+            disk = self.disk
+            self._files = disk.store = DiskStore(
+                disk.directory, disk.max_bytes, fingerprint, disk.max_bytes_per_day
+            )
 
     def close(self) -> None:
         if self.dram.slots is not None:
             self.dram.slots.close()
+        if self._adapters is not None:
+            self._adapters.uninstall()
+
+    def usage(self) -> dict[str, TierUsage]:
+        """This worker's part of DRAM, and the whole of the disk that it shares."""
+        usage = {"dram": TierUsage(len(self.dram.chunks) * self.chunk_bytes, self.dram_bytes)}
+        if self.disk is not None and self._files is not None:
+            usage["disk"] = TierUsage(self._files.used_bytes(), self.disk.max_bytes)
+        return usage
+
+    @property
+    def dram_bytes(self) -> int:
+        return int(self._region.num_chunks * self.chunk_bytes)
+
+    @property
+    def bytes_per_token(self) -> float:
+        """Of the dense groups. The sparse ones add `checkpoint_bytes` to a prefix of any length."""
+        return self.chunk_bytes * self._chunks / self._tokens
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return self._checkpoint_chunks * self.chunk_bytes
+
+    def num_bytes(self, num_tokens: int) -> int:
+        """That restoring this many tokens moves."""
+        dense_bytes = num_tokens * self.chunk_bytes * self._chunks // self._tokens
+        return num_tokens and dense_bytes + self.checkpoint_bytes
 
     @property
     def queued_restore_bytes(self) -> int:
@@ -68,10 +124,10 @@ class Tiers:
         return self.disk.num_queued_reads * self.chunk_bytes if self.disk else 0
 
     def keys(self, block_hashes: Sequence[bytes], start: int = 0) -> list[bytes]:
-        """Of the chunks that end in `block_hashes[start:]`."""
+        """Of the dense groups' chunks that end in `block_hashes[start:]`."""
         return [
             make_offload_key(block_hash, group.group_idx)
-            for group in self._groups
+            for group in self._dense
             for step in [group.hashes_per_chunk]
             for block_hash in block_hashes[start // step * step + step - 1 :: step]
         ]

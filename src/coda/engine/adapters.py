@@ -1,0 +1,103 @@
+"""LoRA adapters: whose KV may be shared, and whether one can run now."""
+
+import hashlib
+import uuid
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.lora.request import LoRARequest
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+
+class Adapters:
+    """Puts the version of an adapter's files into its requests' block hashes.
+
+    vLLM hashes a name and a path, which another worker, or this one after a restart, may find other
+    weights under. An adapter's KV is shared while its files are those that this engine loaded. If
+    they change, or are not local, nobody knows which weights run, and the KV stays private.
+
+    Relies on `_gen_lora_extra_hash_keys`, and on an adapter being loaded only by
+    `EngineCore.add_lora` or for a request.
+    """
+
+    def __init__(self) -> None:
+        self._loaded: dict[int, tuple[str | None, str]] = {}  # By id: its files, and its version.
+        self._by_request: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
+        self._originals: list[tuple[object, str, object]] = []
+
+    def version(self, adapter: LoRARequest, *, is_reloading: bool = False) -> str:
+        files, known = _files(adapter.lora_path), self._loaded.get(adapter.lora_int_id)
+        if known is None or is_reloading:
+            known = files, files or uuid.uuid4().hex
+        elif known[0] != files:
+            known = files, uuid.uuid4().hex
+        self._loaded[adapter.lora_int_id] = known
+        return known[1]
+
+    def install(self) -> None:
+        from vllm.v1.engine.core import EngineCore
+
+        add_lora = EngineCore.add_lora
+
+        def note_and_add(core: Any, lora_request: LoRARequest) -> Any:
+            self.version(lora_request)
+            files = _files(lora_request.lora_path)
+            was_added = add_lora(core, lora_request)
+            if lora_request.load_inplace and files == _files(lora_request.lora_path):
+                self.version(lora_request, is_reloading=True)
+            return was_added
+
+        for owner, name, ours in (
+            (EngineCore, "add_lora", note_and_add),
+            (kv_cache_utils, "_gen_lora_extra_hash_keys", self._hash_keys),
+        ):
+            self._originals.append((owner, name, getattr(owner, name)))
+            setattr(owner, name, ours)
+
+    def uninstall(self) -> None:
+        while self._originals:
+            setattr(*self._originals.pop())
+
+    def _hash_keys(self, request: Request) -> list[tuple[str, str, str]]:
+        """Called for each block. A request keeps the version that it arrived under."""
+        if (adapter := request.lora_request) is None:
+            return []
+        if request not in self._by_request:
+            self._by_request[request] = self.version(adapter)
+        return [("lora", adapter.lora_name, f"{adapter.lora_path}@{self._by_request[request]}")]
+
+
+def adapter_slots(scheduler: Scheduler) -> Callable[[Request], bool] | None:
+    """Whether `--max-loras` leaves room for a request's adapter. None without LoRA.
+
+    vLLM passes over a request whose adapter has no slot, for as long as others keep theirs busy.
+    Admission must see that it does not fit, to keep those others out when its turn has come.
+    """
+    if scheduler.lora_config is None:
+        return None
+
+    def has_slot(request: Request) -> bool:
+        if request.lora_request is None:
+            return True
+        admitted = chain(scheduler.running, scheduler._parked_reservations)
+        busy = {r.lora_request.lora_int_id for r in admitted if r.lora_request}
+        return bool(len(busy | {request.lora_request.lora_int_id}) <= max_loras)
+
+    max_loras = scheduler.lora_config.max_loras
+    return has_slot
+
+
+def _files(path: str) -> str | None:
+    """Changes whenever a file in the folder does. None if it is no local folder."""
+    try:
+        files = sorted(Path(path).expanduser().iterdir())
+        stats = [(file.name, file.stat()) for file in files if file.is_file()]
+    except (OSError, RuntimeError, ValueError):
+        return None
+    facts = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
