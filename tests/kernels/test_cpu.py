@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from coda.kernels.cpu import native, pieces
 from coda.kernels.cpu.attention import plan, run
-from coda.kernels.cpu.cache import write_kv
+from coda.kernels.cpu.cache import quantize, write_kv
 from coda.kernels.geometry import Geometry
 from tests.kernels.cases import TOLERANCE, decode_lengths, make_case
 
@@ -74,6 +74,18 @@ def test_prefill_beside_decode_matches_float64(geometry, dtype, balanced, data):
     )
     case = make_case(geometry, [sum(row) for row in rows], [new for _, new in rows], dtype)
     case.check(attend(case, [planned(case, balanced=balanced)]))
+
+
+@settings(max_examples=15)
+@given(geometries, st.sampled_from([0.01, 1, 200]))
+def test_an_fp8_cache_matches_float64_of_the_same_numbers(geometry, spread):
+    """The spreads reach FP8's subnormal numbers, and past its largest."""
+    case = make_case(geometry, [1, 700, 300, 70], [1, 1, 40, 70])
+    case.keys, case.values = quantize(case.keys, 1 / spread), quantize(case.values, 1 / spread)
+    case.query /= spread
+    out = attend(case, [planned(case)])
+    case.keys, case.values = case.keys.float(), case.values.float() / spread
+    case.check(out / spread)
 
 
 @examples

@@ -18,11 +18,11 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from coda.engine.attention.planner import PLANS, Division
+from coda.engine.attention.planner import PLANS, WHOLE, Division, guard
 from coda.engine.attention.selection import geometry_of, planner_for
 from coda.errors import UserError
 from coda.kernels.cpu import attention
-from coda.kernels.cpu.cache import KINDS, write_kv
+from coda.kernels.cpu.cache import FP8, KINDS, quantize, write_kv
 from coda.kernels.cpu.simd import LANES, TILE
 from coda.settings import Attention as Plan
 
@@ -60,7 +60,11 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         if step.causal is not True:
             raise UserError("Coda's CPU attention is causal only. Serve this model on a GPU.")
         starts, lengths = _rows(step)
-        return self.build_divided(step, self.planner.divide(starts, lengths, any_order=True))
+        division = self.planner.divide(starts, lengths, any_order=True)
+        if division != WHOLE:
+            with guard:
+                return self.build_divided(step, division)
+        return self.build_divided(step, WHOLE)
 
     def build_divided(self, step: CommonAttentionMetadata, division: Division) -> CpuMetadata:
         starts, lengths = _rows(step)
@@ -103,7 +107,7 @@ class CpuAttentionImpl(AttentionImpl):
                 f"model's is {head_size}. Use a GPU."
             )
         if not CpuAttentionBackend.supports_kv_cache_dtype(kv_cache_dtype):
-            raise UserError(f"The CPU has no {kv_cache_dtype} KV cache. Drop --kv-cache-dtype.")
+            raise UserError(f"The CPU has no {kv_cache_dtype} KV cache. It has auto and fp8.")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = float(scale)
@@ -111,6 +115,7 @@ class CpuAttentionImpl(AttentionImpl):
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self.window = sliding_window or 0
         self.kv_cache_dtype = kv_cache_dtype
+        self.is_fp8 = kv_cache_dtype.startswith("fp8")
         self.soft_cap = logits_soft_cap or 0.0
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.sinks = sinks
@@ -123,6 +128,9 @@ class CpuAttentionImpl(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
+        if self.is_fp8:  # vLLM hands over its bytes.
+            kv_cache = kv_cache.view(FP8)
+            key, value = quantize(key, layer._k_scale_float), quantize(value, layer._v_scale_float)
         write_kv(kv_cache, key, value, slot_mapping)
 
     def forward(
@@ -139,24 +147,28 @@ class CpuAttentionImpl(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # vLLM's memory profiling run
             return output.zero_()
+        scale = self.scale
+        if self.is_fp8:
+            kv_cache, scale = kv_cache.view(FP8), scale * layer._k_scale_float
         for launch in attn_metadata.launches:
             attention.run(
                 launch,
                 query,
                 kv_cache,
                 output,
-                self.scale,
+                scale,
                 window=self.window,
                 soft_cap=self.soft_cap,
                 alibi_slopes=self.alibi_slopes,
                 sinks=self.sinks,
             )
-        return output
+        return output.mul_(layer._v_scale_float) if self.is_fp8 else output
 
 
 class CpuAttentionBackend(AttentionBackend):
     forward_includes_kv_cache_update = False
-    supported_dtypes: ClassVar[list[torch.dtype]] = list(KINDS)
+    supported_dtypes: ClassVar[list[torch.dtype]] = [dtype for dtype in KINDS if dtype != FP8]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3"]
 
     @staticmethod
     def get_name() -> str:

@@ -27,7 +27,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.kv_cache_interface import AttentionSpec
 
-from coda.engine.attention.planner import WHOLE, Division
+from coda.engine.attention.planner import WHOLE, Division, guard
 from coda.engine.attention.selection import chosen_plan, geometry_of, planner_for
 from coda.engine.log import logger
 from coda.kernels.gpu.attention import Decoder, supports
@@ -130,7 +130,10 @@ class DividingBuilder(AttentionMetadataBuilder):
             # Without speculative decoding the bound is the length.
             starts, lengths = step.query_start_loc_cpu, step.seq_lens_cpu_upper_bound
             division = self.planner.divide(starts.numpy(), lengths.numpy(), any_order=False)
-        return self.build_divided(step, division, fast_build)
+        if division != WHOLE:
+            with guard:
+                return self.build_divided(step, division, fast_build)
+        return self.build_divided(step, WHOLE, fast_build)
 
     def build_divided(
         self, step: CommonAttentionMetadata, division: Division, fast_build: bool = False

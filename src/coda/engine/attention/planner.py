@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from coda.engine.guard import Guard
 from coda.policy.cohorts import CompatibilityAware
 from coda.settings import Attention
 
 PLANS = (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
 
 _steps: Counter[Attention] = Counter()
+guard = Guard("Planning attention failed; each step runs as one batch from now on.")
+"""The model may run in another process than the scheduler, so it steps aside by itself."""
 
 
 def steps_by_plan() -> dict[str, int]:
@@ -42,13 +45,19 @@ class Planner:
         """`any_order` says that a cohort's rows need not be adjacent."""
         decoding = starts[1:] - starts[:-1] == 1
         division = WHOLE
-        if self.plan == Attention.BALANCED:
-            division = BALANCED
-        elif self.plan == Attention.COHORTS and self.cohorts is not None and decoding.all():
-            ordered = np.sort(lengths)
-            if (any_order or (ordered == lengths).all()) and (cut := self.cohorts.choose(ordered)):
-                division = Division(Attention.COHORTS, cut)
+        if guard.is_sound:
+            with guard:
+                division = self._choose(lengths, decoding, any_order)
         # vLLM's dummy batches have no context.
         if self.counts and (lengths[decoding] > 1).any():
             _steps[division.plan] += 1
         return division
+
+    def _choose(self, lengths: np.ndarray, decoding: np.ndarray, any_order: bool) -> Division:
+        if self.plan == Attention.BALANCED:
+            return BALANCED
+        if self.plan == Attention.COHORTS and self.cohorts is not None and decoding.all():
+            ordered = np.sort(lengths)
+            if (any_order or (ordered == lengths).all()) and (cut := self.cohorts.choose(ordered)):
+                return Division(Attention.COHORTS, cut)
+        return WHOLE

@@ -14,15 +14,27 @@ from typing import Any
 import torch
 
 from coda.kernels.cpu.native import compiled, inlined
-from coda.kernels.cpu.simd import BFLOAT16, FLOAT16, FLOAT32, LANES, TILE, floats, longs, shorts
+from coda.kernels.cpu.simd import (
+    BFLOAT16,
+    FLOAT8,
+    FLOAT16,
+    FLOAT32,
+    LANES,
+    TILE,
+    floats,
+    longs,
+    octets,
+    shorts,
+)
 
-KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+FP8 = torch.float8_e4m3fn
+KINDS = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16, FP8: FLOAT8}
 
 
 def check_cache(cache: torch.Tensor) -> None:
     _, _, block_size, width = cache.shape
     if cache.dtype not in KINDS:
-        raise ValueError(f"The CPU's KV cache is float32, float16 or bfloat16, not {cache.dtype}.")
+        raise ValueError(f"The CPU's KV cache cannot be of type {cache.dtype}.")
     if block_size % TILE or width % (2 * LANES) or cache.stride()[2:] != (width, 1):
         raise ValueError(
             f"The CPU's KV cache needs contiguous blocks of a multiple of {TILE} tokens and a head "
@@ -35,6 +47,12 @@ def as_rows(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if tensor.dtype == dtype and tensor.stride()[1:] == (tensor.shape[2], 1):
         return tensor
     return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def quantize(tensor: torch.Tensor, scale: float) -> torch.Tensor:
+    """`tensor / scale` in FP8. What lies past its range would become NaN, so it saturates."""
+    largest = torch.finfo(FP8).max
+    return (tensor.float() / scale).clamp(-largest, largest).to(FP8)
 
 
 def write_kv(
@@ -94,5 +112,7 @@ def _write(kind: int, addresses: Any, strides: Any, sizes: Any) -> None:
     cache, key, value, slots = addresses
     if kind == FLOAT32:
         _scatter(kind, floats(cache), floats(key), floats(value), longs(slots), strides, sizes)
+    elif kind == FLOAT8:
+        _scatter(kind, octets(cache), octets(key), octets(value), longs(slots), strides, sizes)
     else:
         _scatter(kind, shorts(cache), shorts(key), shorts(value), longs(slots), strides, sizes)

@@ -25,7 +25,7 @@ from coda.kernels.cpu.pieces import (
     TOKEN,
 )
 from coda.kernels.cpu.simd import (
-    FLOAT32,
+    ITEM_BYTES,
     LANES,
     LINE_BYTES,
     MAX_ROWS,
@@ -142,7 +142,7 @@ def _product(kind: Any, add: Any, matrices: Any, sizes: Any, streams: Any, ahead
     passes = (rows + MAX_ROWS - 1) // MAX_ROWS
     height = (rows + passes - 1) // passes
     width = 2 if 2 * height <= MAX_ROWS and columns % (2 * LANES) == 0 else 1
-    panel = inner * LANES * (4 if kind == FLOAT32 else 2)
+    panel = inner * LANES * ITEM_BYTES[kind]
     step = (LINE_BYTES + passes - 1) // passes
     for p in range(0, columns // LANES, width):
         for r in range(0, rows, height):
@@ -206,7 +206,7 @@ def _attend(kind: Any, launch: Any, piece: Any, head: int, scratch: Any, queue: 
     if begin >= end:
         return fetch_add(queue)
 
-    item = 4 if kind == FLOAT32 else 2
+    item = ITEM_BYTES[kind]
     route = _route(launch, piece, head, begin, item)
     stretch, following, job = route[0], _round(launch, route, begin), 0
     for first in range(begin, begin + stretch, TILE):

@@ -13,7 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-FLOAT32, FLOAT16, BFLOAT16 = range(3)
+FLOAT32, FLOAT16, BFLOAT16, FLOAT8 = range(4)
+ITEM_BYTES = (4, 2, 2, 1)
 LANES = 16
 """Columns in a panel: one cache line of float32."""
 TILE = 2 * LANES
@@ -60,6 +61,13 @@ def _load(builder: ir.IRBuilder, address: ir.Value, offset: int, kind: int = FLO
     if kind == FLOAT16:
         halves = ir.VectorType(ir.HalfType(), LANES)
         return builder.fpext(builder.load(_at(builder, address, offset, halves), align=2), _PANEL)
+    if kind == FLOAT8:
+        # Moved into a float16's fields, an E4M3 reads as a 256th of its value.
+        narrow, words = (ir.VectorType(ir.IntType(bits), LANES) for bits in (8, 16))
+        wide = builder.sext(builder.load(_at(builder, address, offset, narrow), align=1), words)
+        bits = builder.and_(builder.shl(wide, words(7)), words(~0x4000))
+        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES))
+        return builder.fmul(builder.fpext(halves, _PANEL), _PANEL(256.0))
     # Lanes i and i + 8 share a word (see `cache.lane`), so widening is one shift and one mask.
     words = ir.VectorType(_I32, LANES // 2)
     pairs = builder.load(_at(builder, address, offset, words), align=2)
@@ -81,7 +89,7 @@ def _emit_matmul(
     builder: ir.IRBuilder, kind: int, add: bool, rows: int, panels: int, args: Sequence[ir.Value]
 ) -> None:
     depth, c, c_stride, a, a_stride, b, b_stride, ahead, ahead_step, *streams = args
-    row_bytes = LANES * (4 if kind == FLOAT32 else 2)
+    row_bytes = LANES * ITEM_BYTES[kind]
 
     def nth(base: ir.Value, stride: ir.Value, index: int) -> ir.Value:
         return builder.add(base, builder.mul(stride, _I64(index)))
@@ -226,6 +234,7 @@ def cast_to(pointer_type: Any) -> Callable[[int], Any]:
 
 
 floats = cast_to(types.CPointer(types.float32))
+octets = cast_to(types.CPointer(types.int8))
 shorts = cast_to(types.CPointer(types.int16))
 ints = cast_to(types.CPointer(types.int32))
 longs = cast_to(types.CPointer(types.int64))
