@@ -32,7 +32,7 @@ from coda.fleet import FLEET_PATH
 
 ANSWERED, RETRYABLE = "answered", "retryable error"
 HANG_S = 240
-"""Far above the longest wait of two busy cores, and below the 600 s at which clients give up."""
+"""A request has hung after this long without a token."""
 DRAM_BYTES = 2 * live_load.DRAM_BYTES
 _SERVER_FAULTS = ("api_error", "overloaded_error")
 
@@ -42,16 +42,20 @@ async def ask(
 ) -> tuple[str, list[dict[str, Any]]]:
     """One streamed completion: how it ended, and its choices."""
     choices: list[dict[str, Any]] = []
+    text = b""
     try:
         async with (
-            asyncio.timeout(HANG_S),
+            asyncio.timeout(HANG_S) as silence,
             http.post(
                 f"{url}/v1/completions",
                 json={**body, "stream": True},
                 headers={wire.SESSION_HEADER: session},
             ) as response,
         ):
-            lines = (await response.read()).splitlines()
+            async for piece in response.content.iter_any():
+                text += piece
+                if b"data: {" in piece:  # A heartbeat is no sign of work.
+                    silence.reschedule(asyncio.get_running_loop().time() + HANG_S)
     except TimeoutError:
         return "hung", choices
     except aiohttp.ClientError:
@@ -59,7 +63,7 @@ async def ask(
     if response.status != 200:
         is_retried = response.status in RETRIED_STATUSES
         return RETRYABLE if is_retried else f"HTTP {response.status}", choices
-    for event in (json.loads(line[5:]) for line in lines if line.startswith(b"data: {")):
+    for event in (json.loads(x[5:]) for x in text.splitlines() if x.startswith(b"data: {")):
         if error := event.get("error"):
             return RETRYABLE if error["type"] in _SERVER_FAULTS else error["type"], choices
         choices += event["choices"]

@@ -226,6 +226,7 @@ def test_each_worker_gets_gpus_of_its_own(cluster, tiny_model):
     cluster.add_node(cpus=0, gpus=5)
     with serving(tiny_model, cluster.address, cluster.environment, *flags) as server:
         reaches(server, "serving", "serving", "waiting")
+        eventually(lambda: "waits for a Ray node with 2 GPUs free" in server.output())
         gpus = [about["env"]["CUDA_VISIBLE_DEVICES"].split(",") for about in abouts(server)]
         assert [len(each) for each in gpus] == [2, 2] and len({*gpus[0], *gpus[1]}) == 4
         assert sum(worker["dram_bytes"] or 0 for worker in workers(server)) == 64 * MIB

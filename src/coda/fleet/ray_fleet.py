@@ -23,7 +23,7 @@ from coda.fleet.ray_places import HostDram, Need
 from coda.fleet.scaling import FleetStatus, State, WorkerStatus
 from coda.gateway.server import Gateway
 
-_REPORT_WAIT_AFTER_S = 15
+_REPORT_WAIT_AFTER_S = 5
 
 
 @dataclass(eq=False)
@@ -138,11 +138,11 @@ class RayFleet:
     async def _run_once(self, slot: _Slot, stack: AsyncExitStack) -> None:
         """Ends only by an exception. `stack` then undoes everything, the last step first."""
         stack.callback(self._vacate, slot)
-        keeper = await stack.enter_async_context(self._keeper())
+        group, keeper = await stack.enter_async_context(self._keeper())
         locating = asyncio.ensure_future(keeper.node_id.remote())
         stack.push_async_callback(_end, locating)
         await asyncio.wait([locating], timeout=_REPORT_WAIT_AFTER_S)
-        if not locating.done():
+        if not locating.done() and await self._is_pending(group):
             self._say(f"{slot.name} waits for a Ray node with {self._need} free.")
         flags = await self._take_tiers(slot, keeper, await locating)
 
@@ -160,8 +160,8 @@ class RayFleet:
         await relaying
 
     @asynccontextmanager
-    async def _keeper(self) -> AsyncIterator[Any]:
-        """An actor in a group of its own. Calls to it wait until a node has room."""
+    async def _keeper(self) -> AsyncIterator[tuple[Any, Any]]:
+        """A new placement group, and the actor in it. Calls wait until a node has room."""
         need = self._need
 
         def create() -> tuple[Any, Any]:
@@ -175,9 +175,13 @@ class RayFleet:
 
         creating = self._thread.submit(create)
         try:
-            yield (await asyncio.wrap_future(creating))[1]
+            yield await asyncio.wrap_future(creating)
         finally:
             self._thread.submit(lambda: ray.util.remove_placement_group(creating.result()[0]))
+
+    async def _is_pending(self, group: Any) -> bool:
+        asking = self._thread.submit(ray.util.placement_group_table, group)
+        return bool((await asyncio.wrap_future(asking))["state"] != "CREATED")
 
     async def _take_tiers(self, slot: _Slot, keeper: Any, node_id: str) -> list[str]:
         """The worker's flags for them. A host's workers share one disk folder and its one cap."""
