@@ -80,8 +80,7 @@ def sessions(entries: Iterable[Entry], slo: Policy, now: float, span_s: float) -
         ended_at = round_.ended_at or now
         if ended_at < since - span_s:  # Up to here, a tool call may still reach into view.
             break
-        key = round_.session and (round_.session, round_.is_side_call)
-        key = key or entry.serial
+        key = round_.session or entry.serial, round_.is_side_call
         if ended_at >= since:
             waited_s = (_first_token_at(entry) or ended_at) - round_.started_at
             longest_s[key] = max(waited_s, longest_s.get(key, 0))

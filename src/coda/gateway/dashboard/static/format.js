@@ -8,11 +8,12 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 export const percent = (share) =>
   share == null ? NONE : `${Math.floor(share * 1000 + 1e-6) / 10}%`;
 
+/** With a no-break space. */
 export function duration(seconds) {
   if (seconds == null) return NONE;
-  if (seconds < 0.9995) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 120) return `${Number(seconds.toPrecision(seconds < 10 ? 2 : 3))} s`;
-  return `${Number((seconds / 60).toFixed(1))} min`;
+  if (seconds < 0.9995) return `${Math.round(seconds * 1000)}\u00a0ms`;
+  if (seconds < 120) return `${Number(seconds.toPrecision(seconds < 10 ? 2 : 3))}\u00a0s`;
+  return `${Number((seconds / 60).toFixed(1))}\u00a0min`;
 }
 
 export function size(bytes) {

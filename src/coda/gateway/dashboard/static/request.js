@@ -54,11 +54,15 @@ function describe(request) {
   ];
 }
 
-function verdict({ status, meets_slo, ttft_s, duration_s, allowed_ttft_s, is_stream }) {
+function verdict(request) {
+  const { status, meets_slo, ttft_s, tbt_s, duration_s, allowed_ttft_s, is_stream } = request;
   const allowed = `${duration(allowed_ttft_s)} allowed`;
   if (status === CLIENT_LEFT) return `The client left after ${duration(duration_s)}.`;
   if (status && status !== 200) return `Failed with HTTP ${status} after ${duration(duration_s)}.`;
   const outcome = meets_slo == null ? "In progress" : meets_slo ? "Met the SLO" : "Missed the SLO";
+  if (meets_slo === false && tbt_s && ttft_s <= allowed_ttft_s) {
+    return `${outcome}: tokens ${duration(tbt_s)} apart, ${duration(request.allowed_tbt_s)} allowed.`;
+  }
   if (ttft_s != null) return `${outcome}: first token after ${duration(ttft_s)}, ${allowed}.`;
   if (!status && is_stream) return `${outcome}: no token after ${duration(duration_s)}, ${allowed}.`;
   return `${outcome}: ${status ? "answered" : "no answer"} after ${duration(duration_s)}.`;

@@ -1,0 +1,169 @@
+"""Makes docs/dashboard.png, in about seven minutes.
+
+The gateway and the page are real. The workers are the simulator's, played in real time: the real
+scheduler, with the step times estimated for an A100. The agents are generated.
+"""
+
+import argparse
+import asyncio
+import random
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import aiohttp
+import msgspec
+import uvloop
+from aiohttp import web
+from playwright.async_api import async_playwright
+
+from coda import wire
+from coda.bench.workload import Load, Workload
+from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.tiers import Host, VirtualDisk
+from coda.engine.virtual.worker import Job, VirtualWorker
+from coda.engine.waits import Waits
+from coda.gateway.config import GatewayConfig
+from coda.gateway.files import ListFile
+from coda.gateway.server import serve
+from coda.settings import PRESETS
+from coda.sim import setups
+from coda.sim.conversation import Conversation
+from coda.traces.generate import generate
+
+SETUP = setups.named("a100-qwen3-30b")
+WORKERS = ("coda", "coda", "vllm")
+USERS = ("build", "payments", "search", "web")
+LOAD = setups.fitted(Load(agents=33, scale=0.6, output_scale=0.6, max_gap_s=30), SETUP)
+RAMP_S = 60
+ADMIN_KEY = "admin"
+TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
+
+
+class Worker:
+    def __init__(self, preset: str, host: Host, jobs: dict[str, Job]) -> None:
+        self.engine, self.host, self.jobs = VirtualWorker(SETUP, PRESETS[preset], host), host, jobs
+        self.engine.scheduler.waits = Waits(self.engine.scheduler)
+        self.engine.scheduler.preset_name = preset
+
+    def snapshot(self) -> wire.Snapshot:
+        """The simulator's GPU blocks and disk have no real bytes to report."""
+        snapshot, disk = self.engine._telemetry.full_snapshot(), self.host.disk
+        size, share = SETUP.capacity.gpu_bytes, self.engine.scheduler.get_kv_cache_usage()
+        snapshot.tiers["gpu"] = wire.TierUsage(int(share * size), size)
+        snapshot.tiers["disk"] = wire.TierUsage(
+            len(disk._stamps) * disk.chunk_bytes, disk.max_bytes
+        )
+        return snapshot
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        body = await request.content.read()
+        if request.path == wire.SNAPSHOT_PATH:
+            return web.Response(body=msgspec.json.encode(self.snapshot()))
+        if request.path == wire.ROUND_ENDS_PATH:
+            for end in msgspec.json.decode(body, type=list[wire.RoundEnd]):
+                self.engine.end_round(end.session, end.tools)
+        if request.path != "/v1/completions":
+            return web.json_response({"data": [{"id": "qwen3-coder"}]})
+        job, tokens = self.jobs.pop(request.headers["X-Request-Id"]), asyncio.Queue()
+        job.session = request.headers[wire.SESSION_HEADER]
+        job.on_token = lambda: tokens.put_nowait(TOKEN)
+        self.engine.submit(job)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for _ in range(job.output_tokens):
+            await response.write(await tokens.get())
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+
+async def follow_real_time(clock: Clock) -> None:
+    started_at = time.monotonic()
+    while True:
+        clock.run_until((time.monotonic() - started_at) * 1000)
+        await asyncio.sleep(0.02)
+
+
+async def play(number, agent, system_tokens, client, jobs) -> None:
+    rng = random.Random(number)
+    await asyncio.sleep(rng.uniform(0, RAMP_S))
+    for replay in agent.replays:
+        conversation = Conversation(system_tokens, SETUP.capacity.block_size, replay.number)
+        for step in replay.steps:
+            conversation.advance(step)
+            name = rng.randbytes(16).hex()
+            job = jobs[name] = Job(
+                request_id=f"cmpl-{name}-0-00000000",
+                session=None,
+                prompt_tokens=step.prompt_tokens,
+                output_tokens=step.output_tokens,
+                block_hashes=conversation.block_hashes,
+                new_hash=conversation.new_hash,
+            )
+            headers = {
+                "x-api-key": USERS[number % len(USERS)],
+                "X-Request-Id": name,
+                wire.SESSION_HEADER: str(replay.number),
+                wire.TOOLS_HEADER: msgspec.json.encode(step.tools or []).decode(),
+            }
+            body = {"prompt": "word" * step.prompt_tokens, "stream": True}
+            async with client.post("/v1/completions", json=body, headers=headers) as response:
+                response.raise_for_status()
+                await response.read()
+            conversation.block_hashes = job.block_hashes
+            await asyncio.sleep(step.gap_s)
+
+
+async def photograph(url: str, path: Path) -> None:
+    async with async_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        program = shutil.which("chromium")
+        browser = await playwright.chromium.launch(executable_path=program, args=[offline])
+        page = await browser.new_page(viewport={"width": 1280, "height": 800})
+        await page.goto(f"{url}/dashboard")
+        await page.get_by_role("textbox", name="Key").fill(ADMIN_KEY)
+        await page.keyboard.press("Enter")
+        await page.locator(".round").first.wait_for()
+        await page.screenshot(path=path, full_page=True)
+        await browser.close()
+
+
+async def main(options, folder: Path) -> None:
+    host, jobs, urls = Host(Clock(), VirtualDisk(SETUP.capacity.disk_bytes * len(WORKERS))), {}, []
+    for preset in WORKERS:
+        server = web.Server(Worker(preset, host, jobs).handle)
+        listener = await asyncio.get_running_loop().create_server(server, "127.0.0.1", 0)
+        urls.append(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
+    (folder / "keys").write_text("".join(f"{user} user={user}\n" for user in USERS))
+    keys, workload = ListFile(folder / "keys", "keys"), Workload(generate(), LOAD)
+    config = GatewayConfig(
+        workers=urls,
+        port=0,
+        routing=PRESETS["coda"].routing,
+        api_key_file=keys,
+        admin_key=ADMIN_KEY,
+    )
+    async with (
+        serve(config) as gateway,
+        aiohttp.ClientSession(gateway.url) as client,
+        asyncio.TaskGroup() as group,
+    ):
+        print(f"{gateway.url}/dashboard, with the key {ADMIN_KEY}", flush=True)
+        tasks = [group.create_task(follow_real_time(host.clock))]
+        for number, agent in enumerate(workload.agents()):
+            tasks.append(
+                group.create_task(play(number, agent, workload.system_tokens, client, jobs))
+            )
+        await asyncio.sleep(options.seconds)
+        await photograph(gateway.url, options.output)
+        for task in tasks:
+            task.cancel()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"))
+    parser.add_argument("--seconds", type=float, default=RAMP_S + 330)
+    with tempfile.TemporaryDirectory() as folder:
+        uvloop.run(main(parser.parse_args(), Path(folder)))
