@@ -2,7 +2,9 @@
 
 import random
 from itertools import count
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -25,7 +27,7 @@ from coda.engine.waits import Waits
 from coda.policy.idle import IdlePredictor
 from coda.policy.reclaim import Ownership
 from coda.policy.slo_first import SloFirst
-from coda.settings import PRESETS
+from coda.settings import PRESETS, Attention
 from tests.engine.rig import Rig, context
 
 TIERS = {"dram": 96, "disk": 200}
@@ -246,8 +248,6 @@ def test_a_failure_to_explain_waits_leaves_the_policies_on(method, monkeypatch, 
 
 
 def test_an_exception_in_attention_planning_leaves_each_step_whole(monkeypatch, coda_log):
-    import numpy as np
-
     from coda.engine.attention import planner
 
     class Failing:
@@ -286,3 +286,19 @@ def test_under_priority_scheduling_coda_orders_within_the_top_priority(is_async,
         rig.wait(1)
     rig.drain()
     assert rig.admitted == ["cheap", "mid", "dear", "tiny"]
+
+
+def test_an_exception_in_building_a_divided_step_leaves_it_whole(monkeypatch, coda_log):
+    from coda.engine.attention import cpu, planner
+
+    def build_divided(step, division):
+        assert division == planner.WHOLE, "A made-up fault."
+        return "whole"
+
+    monkeypatch.setattr(planner.guard, "is_sound", True)
+    monkeypatch.setattr(cpu, "_rows", lambda step: (np.arange(3), np.array([5, 900])))
+    balanced = planner.Planner(Attention.BALANCED, counts=False)
+    builder = SimpleNamespace(planner=balanced, build_divided=build_divided)
+    for _ in range(2):
+        assert cpu.CpuMetadataBuilder.build(builder, 0, SimpleNamespace(causal=True)) == "whole"
+    assert len(coda_log()) == 1
