@@ -25,8 +25,8 @@ from coda.traces.generate import generate
 AGENTS = (8, 12, 16, 24)
 COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
 """With one worker, `smetric` is `vllm`."""
-FIRST_GUESSES = {"vllm": 28, "coda": 46}
-"""Of four workers' capacity; otherwise 42. A good guess only shortens the search."""
+FIRST_GUESSES = {"vllm": 30, "coda": 50}
+"""Of four workers' capacity; otherwise 44. A good guess only shortens the search."""
 A100 = named(DEFAULT_SETUP)
 
 
@@ -162,7 +162,7 @@ def capacity(args):
         "coda, the paper's routing": policy("coda", routing=Routing.SESSION_LENGTH),
     }
     names = args.policy or list(policies)
-    guesses = (FIRST_GUESSES.get(name.partition(",")[0], 42) for name in names)
+    guesses = (FIRST_GUESSES.get(name.partition(",")[0], 44) for name in names)
     cases = [
         Case(reference(guess, duration_s=1200), A100, policies[name], num_workers=4)
         for name, guess in zip(names, guesses, strict=True)
