@@ -13,6 +13,7 @@ import msgspec
 from aiohttp import web
 
 from coda.gateway import metrics
+from coda.gateway.accept import accepting
 from coda.gateway.access import Access, Caller, Users, bind, check_key, listen
 from coda.gateway.body import Body, BodyBudget
 from coda.gateway.calls import REQUEST_ID_HEADER, prepare_call, request_id_of
@@ -258,13 +259,12 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             tls = certificate.context
         await gateway.pool.settle(_FIRST_LOOK_WAIT_S)
         listen(listener)
-        site = web.SockSite(
-            runner, listener, ssl_context=tls, backlog=config.limits.max_requests + 128
-        )
-        await site.start()
+        listener.listen(config.limits.max_requests + 128)
+        host, port = listener.getsockname()[:2]
+        host = f"[{host}]" if ":" in host else host
+        gateway.url = f"{'https' if tls else 'http'}://{host}:{port}"
         stack.push_async_callback(gateway.drain)
-        stack.push_async_callback(site.stop)
-        gateway.url = site.name
+        stack.enter_context(accepting(listener, server, tls))
         yield gateway
 
 
