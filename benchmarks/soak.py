@@ -4,6 +4,7 @@
 
 Exits with 1 unless every request got exactly one answer or a retryable error, every gauge returned
 to zero, and memory stayed flat. The seed fixes each session's requests and the order of faults.
+It needs an otherwise idle machine.
 """
 
 import argparse
@@ -88,6 +89,7 @@ class Soak:
         """Returns what went wrong."""
         if problems := await self.settle():
             return problems
+        self.say("Warming up")
         await asyncio.gather(*map(self.warm_up, range(64)))
         if self.outcomes.keys() != {"answered"}:
             return [f"with no fault at all, requests ended as {dict(self.outcomes)}"]
@@ -95,7 +97,13 @@ class Soak:
         self.ends_at = time.monotonic() + 60 * self.options.minutes
         sessions = map(self.session, range(self.options.sessions))
         await asyncio.gather(self.cause_faults(), self.watch(), *sessions)
+        self.say("Settling")
         return [*await self.settle(), *await self.check()]
+
+    def say(self, what: str) -> None:
+        mb, cpu = self.process.memory_info().rss / 1e6, self.process.cpu_percent()
+        counts = f"{self.outcomes.total():,} requests; the gateway has {mb:.1f} MB, {cpu:.0f}% CPU"
+        print(f"{time.strftime('%X')} {what}: {counts}", file=sys.stderr, flush=True)
 
     @property
     def left_s(self) -> float:
@@ -167,6 +175,7 @@ class Soak:
             async with self.client.get("/dashboard/state", raise_for_status=True) as response:
                 await response.read()
             if tick % 8 == 0:
+                self.say(f"{self.left_s / 60:.1f} minutes left")
                 await self.metrics()
             await asyncio.sleep(interval_s)
 
@@ -204,7 +213,7 @@ class Soak:
         if " failed with " in (log := self.gateway.output()) or "Traceback" in log:
             problems.append(f"the gateway logged an exception:\n{log[-4000:]}")
         early_mb, late_mb = memory_mb(self.rss_mb)
-        if late_mb - early_mb > MAX_GROWTH_MB:
+        if late_mb - early_mb > self.options.max_growth:
             problems.append(f"memory grew by {late_mb - early_mb:.1f} MB")
         figures = {
             "requests": outcomes.total(),
@@ -232,6 +241,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--workers", type=int, default=64)
     parser.add_argument("--sessions", type=int, default=2000)
     parser.add_argument("--gap", type=float, default=20, help="mean seconds between two rounds")
+    parser.add_argument("--max-growth", type=float, default=MAX_GROWTH_MB, help="in MB")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
