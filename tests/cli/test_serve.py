@@ -107,6 +107,21 @@ class TestDefaultServer:
         answer = json.loads(subprocess.run(curl, shell=True, capture_output=True).stdout)
         assert answer["choices"][0]["message"]["content"]
 
+    def test_the_dashboard_gets_the_workers_account_of_a_request_in_each_api(self, server):
+        def page(path):
+            return json.loads(call(f"{server.url}/dashboard/{path}")[1])
+
+        for name, path, body in (
+            ("a", "completions", {"prompt": "Hello", "max_tokens": 1}),
+            ("b", "chat/completions", {"messages": QUESTION, "max_tokens": 1}),
+            ("c", "messages", {"messages": QUESTION, "max_tokens": 1}),
+            ("d", "responses", {"input": QUESTION, "max_output_tokens": 1}),
+        ):
+            body = {"model": CPU_DEFAULT, "stream": True, **body}
+            assert call(f"{server.url}/v1/{path}", body, **{"X-Request-Id": name})[0] == 200
+            details = f"request?serial={page(f'state?find={name}')['found']}"
+            eventually(lambda at=details: "prefill" in (page(at)["wait"] or {}).get("spent_s", ()))
+
     def test_the_openai_client_gets_the_same_text_streamed_or_not(self, server):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         common = {"model": CPU_DEFAULT, "temperature": 0}
