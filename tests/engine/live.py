@@ -17,14 +17,14 @@ def scheduler_of(engine):
     return engine.engine_core.engine_core.scheduler
 
 
-def run(engine, prompts, params=None, *, salt=None):
+def run(engine, prompts, params=None, *, salt=None, adapter=None):
     """All at once. Returns the outputs in order, after every transfer has ended."""
     params = params or SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     each = params if isinstance(params, list) else [params] * len(prompts)
     names, outputs = [str(next(_ids)) for _ in prompts], {}
     for name, prompt, own in zip(names, prompts, each, strict=True):
         request = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
-        engine.add_request(name, request, own)
+        engine.add_request(name, request, own, lora_request=adapter)
     deadline = time.monotonic() + 240
     while engine.has_unfinished_requests() or scheduler_of(engine).has_requests():
         assert time.monotonic() < deadline, "the engine hangs"

@@ -63,10 +63,13 @@ def _estimate(config: VllmConfig) -> StateCosts:
 
     mlp_width = largest("moe_intermediate_size", largest("intermediate_size", 4 * hidden))
     mlp_width *= largest("num_experts_per_tok", 1)
+    # Windowed and recurrent layers cost the same at any length of context.
+    kinds = getattr(shape, "layer_types", None) or ()
+    num_full_layers = sum(kind in ("full_attention", "attention") for kind in kinds) or num_layers
     num_gpus, on_cpu = config.parallel_config.tensor_parallel_size, current_platform.is_cpu()
     return estimate(
         active_parameters=num_layers * hidden * (2 * query_width + 2 * kv_width + 3 * mlp_width),
-        attention_width=num_layers * query_width,
+        attention_width=num_full_layers * query_width,
         flops=CPU_FLOPS_PER_CORE * num_threads() if on_cpu else GPU_FLOPS * num_gpus,
         restore_bytes_per_s=(
             CPU_RESTORE_BYTES_PER_S if on_cpu else GPU_RESTORE_BYTES_PER_S * num_gpus

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from coda.engine.cpu import batch_ops, sampling_ops
+from coda.engine.cpu import batch_ops, recurrent_ops, sampling_ops
 
 OPERATORS = {
     "gather_block_table_cpu": batch_ops.gather_block_table,
@@ -30,4 +31,5 @@ class CodaCpuWorker(CPUWorker):
         for name, operator in OPERATORS.items():
             setattr(_cpu_ops, name, operator)
         torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
+        gdn_attention.cpu_gdn_attention_core = recurrent_ops.gated_delta
         super().__init__(*args, **kwargs)
