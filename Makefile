@@ -1,18 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 SYNCED := .venv/.synced
 
-.PHONY: serve test test-slow test-clients lint lock
+.PHONY: serve test test-all test-clients lint lock
 
 serve: $(SYNCED)
 	exec $(BIN)/coda serve $(ARGS)
 
 test: $(SYNCED)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
-test-slow: $(SYNCED)
-	$(BIN)/pytest -m slow $(ARGS)
+test-all: $(SYNCED)
+	$(PYTEST) -m 'not clients' $(ARGS)
 
 test-clients: $(SYNCED)
 	$(BIN)/pytest -m clients $(ARGS)

@@ -81,26 +81,33 @@ def loads(args):
     )
     print(f"SLO throughput over 16 and 24 agents: {ours / theirs:.2f} times `paper`'s.\n")
     if args.plot:
-        plot(summaries, args.plot)
+        plot(
+            summaries, {name: f.agents for name, f in capacities(args, PRESETS).items()}, args.plot
+        )
 
 
-def plot(summaries, path):
+def plot(summaries, capacity, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
-    titles = ("SLO tokens/s", "Longest wait, s", "Within SLO, %")
-    panels = figure.subplots(1, len(titles))
+    titles, colors = (
+        ("SLO tokens/s", "Longest wait, s"),
+        {n: f"C{i}" for i, n in enumerate(PRESETS)},
+    )
+    *panels, bars = figure.subplots(1, 3)
     for panel, title in zip(panels, titles, strict=True):
         for name in COMPARED:
             values = [summaries[agents, name][title] for agents in AGENTS]
-            panel.plot(AGENTS, values, "o-", label=name, linewidth=3 if name == "coda" else 1.2)
-        panel.set(title=title, xlabel="Agents", xticks=AGENTS)
-        panel.spines[["top", "right"]].set_visible(False)
+            width = 3 if name == "coda" else 1.2
+            panel.plot(AGENTS, values, "o-", label=name, linewidth=width, color=colors[name])
+        panel.set(title=title, xlabel="Agents on one GPU", xticks=AGENTS)
     panels[0].legend(frameon=False, fontsize=8)
     panels[1].set_yscale("log")
-    panels[2].axhline(90, color="gray", linestyle=":")
-    panels[2].annotate("capacity: 90%", (AGENTS[-1], 91), ha="right", color="gray")
-    figure.suptitle("Simulated: one A100 serving Qwen3-Coder-30B to real agent sessions")
+    bars.bar_label(bars.barh(list(capacity), capacity.values(), color=[*map(colors.get, capacity)]))
+    bars.set(title="Capacity of four GPUs", xlabel="Agents, with 90% of requests within the SLO")
+    for panel in (*panels, bars):
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.suptitle("Simulated: A100s serving Qwen3-Coder-30B to real agent sessions")
     figure.savefig(path, dpi=110)
 
 
@@ -155,19 +162,23 @@ def elsewhere(args):
     table(["SLO tokens/s", "`coda`", "`paper`", "Ratio"], rows)
 
 
-def capacity(args):
+def capacities(args, names=None):
     policies = {name: policy(name) for name in PRESETS} | {
         "paper, own attention": PRESETS["paper"],
         "coda, own attention": PRESETS["coda"],
         "coda, the paper's routing": policy("coda", routing=Routing.SESSION_LENGTH),
     }
-    names = args.policy or list(policies)
+    names = names or policies
     guesses = (FIRST_GUESSES.get(name.partition(",")[0], 44) for name in names)
     cases = [
         Case(reference(guess, duration_s=1200), A100, policies[name], num_workers=4)
         for name, guess in zip(names, guesses, strict=True)
     ]
     found = results(real_sessions(args.trace), cases, find_capacity)
+    return dict(zip(names, found, strict=True))
+
+
+def capacity(args):
     rows = [
         [
             name,
@@ -175,7 +186,7 @@ def capacity(args):
             f.result.longest_wait_s,
             ", ".join(f"{r.load.agents}: {r.slo_attainment:.1%}" for r in f.runs),
         ]
-        for name, f in zip(names, found, strict=True)
+        for name, f in capacities(args, args.policy).items()
     ]
     table(["Preset", "Agents", "Longest wait, s", "Within SLO, by agents tried"], rows)
 

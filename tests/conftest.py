@@ -12,8 +12,19 @@ from coda.settings import PRESETS, WorkerSettings
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that wait by spinning crawl beside other work.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `-n`, engines start in one process only, and first: that lane is the longest."""
+    items.sort(key=lambda item: not item.get_closest_marker("live"))
+    for item in items:
+        group = "engines" if item.get_closest_marker("live") else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@ from benchmarks.servers import CODA, START_TIMEOUT_S
 from benchmarks.tiny_model import kv_bytes_per_token
 from coda.engine.launch import STOCK
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.live, pytest.mark.slow]
 
 ADMIN_KEY, NUM_AGENTS = "the-administrators-key", 10
 ENVIRONMENT = {"CODA_ADMIN_KEY": ADMIN_KEY, "OMP_NUM_THREADS": "1"}

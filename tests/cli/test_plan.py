@@ -41,7 +41,7 @@ def test_an_slo_that_one_agent_misses_gives_no_capacity(tmp_path):
     assert "Even one agent misses the SLO" in printed
     command = (
         "coda serve 'my model' --policy=coda --slo-ttft=2.0 --slo-ttft-ms-per-1k=62.5 "
-        "--dram=4MiB --disk=kv-cache --disk-size=8MiB"
+        "--slo-tbt-ms=1.0 --dram=4MiB --disk=kv-cache --disk-size=8MiB"
     )
     assert printed.splitlines()[-1] == command
     page = read_page(report)
@@ -56,8 +56,9 @@ def test_a_window_in_which_nothing_ends_is_refused(tmp_path):
 def test_coda_serve_understands_the_line():
     case = Case(load(), setups.named("8xa100-qwen3-235b"), PRESETS["paper"], num_workers=2)
     words = shlex.split(_serve_line(case, "paper", ["--tau-ms=500.0"]))
-    serve = typer.main.get_command(app).commands[words[1]]
-    given = serve.make_context("serve", words[2:]).params
+    root = typer.main.get_command(app)
+    parent = root.make_context("coda", words[1:])
+    given = root.commands[words[1]].make_context("serve", words[2:], parent).params
     assert (given["workers"], given["policy"], given["tau_ms"]) == (2, "paper", 500)
     assert parse_size(given["dram"]) == 2 * case.setup.capacity.dram_bytes
     assert "--tensor-parallel-size=8" in given["arguments"]

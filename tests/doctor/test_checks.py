@@ -69,6 +69,7 @@ def test_an_untested_vllm_fails_the_check_of_versions(monkeypatch):
     assert not installation.check_versions(findings, has_gpu=False) and not findings.report.ok
 
 
+@pytest.mark.live
 @pytest.mark.slow
 def test_the_doctor_finds_a_tier_that_returns_wrong_kv_and_nothing_else(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FLIP_WHAT_IS_READ_FROM_DISK)

@@ -176,7 +176,7 @@ def _refuse_misplaced(file: _File, names: set[str]) -> None:
         raise UserError(f"In {file.path}, {min(names)} is Coda's setting. Move it above [vllm].")
 
 
-def _as_word(value: str | float) -> str:
+def _as_word(value: object) -> str:
     """As a shell would pass it on."""
     word = str(value)
     return str(Path.home() / word[2:]) if word.startswith("~/") else word
