@@ -37,8 +37,9 @@ FIGURES = {
 def loads(args, agents):
     """Full runs at the live load's own size, and a short one at any other."""
     if agents == live_load.AGENTS:
-        return [live_load.load(agents, seed) for seed in range(args.seeds)]
-    return [replace(live_load.load(agents), duration_s=SHORT_RUN_S)]
+        seeds = range(args.seeds)
+        return [replace(live_load.load(agents, s), duration_s=args.duration) for s in seeds]
+    return [replace(live_load.load(agents), duration_s=min(args.duration, SHORT_RUN_S))]
 
 
 def measure(args, preset, wanted, workers=1):
@@ -124,6 +125,7 @@ if __name__ == "__main__":
     parser.add_argument("--trace", type=Path, default=TRACE)
     parser.add_argument("--policy", action="append")
     parser.add_argument("--seeds", type=int, default=len(SEEDS))
+    parser.add_argument("--duration", type=int, default=live_load.load().duration_s)
     parser.add_argument("--fresh", action="store_true")
     arguments = parser.parse_args()
     for experiment in arguments.experiments:

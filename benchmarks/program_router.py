@@ -48,4 +48,5 @@ def serving() -> Iterator[Server]:
         with running(*command) as router:
             yield router
             with urllib.request.urlopen(f"{router.url}/scheduling/diagnostics") as answer:
-                print(answer.read())
+                if not json.load(answer)["ranks"]:
+                    raise SystemExit("vllm-router scheduled no program: the run is no comparison.")
