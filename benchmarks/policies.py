@@ -1,6 +1,6 @@
 """`coda` beside every other preset, simulated: `python -m benchmarks.policies [EXPERIMENT]...`.
 
-loads       the reference load at 8 to 24 agents, three seeds (10 minutes); `--plot FILE` draws it
+loads       the reference load at 8 to 24 agents, three seeds ; `--plot FILE` draws it and the capacity
 ablation    `coda` without each of its levers, at 16 and 24 agents
 elsewhere   `coda` over `paper` at 24 agents, in conditions that it was not tuned on
 capacity    the most agents that four workers serve within the SLO
@@ -15,7 +15,7 @@ from statistics import fmean, geometric_mean
 
 from benchmarks.simulations import SEEDS, TRACE, aimed, real_sessions, reference, results, table
 from coda.bench.metrics import Slo
-from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim, Routing
+from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim
 from coda.sim import DEFAULT_SETUP
 from coda.sim.batch import Case
 from coda.sim.capacity import find_capacity
@@ -25,6 +25,8 @@ from coda.traces.generate import generate
 AGENTS = (8, 12, 16, 24)
 COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
 """With one worker, `smetric` is `vllm`."""
+AFFINE = ("smetric", *COMPARED[1:])
+"""The presets that keep a session with its KV."""
 FIRST_GUESSES = {"vllm": 30, "coda": 50}
 """Of four workers' capacity; otherwise 44. A good guess only shortens the search."""
 A100 = named(DEFAULT_SETUP)
@@ -81,9 +83,7 @@ def loads(args):
     )
     print(f"SLO throughput over 16 and 24 agents: {ours / theirs:.2f} times `paper`'s.\n")
     if args.plot:
-        plot(
-            summaries, {name: f.agents for name, f in capacities(args, PRESETS).items()}, args.plot
-        )
+        plot(summaries, {name: f.agents for name, f in capacities(args, AFFINE).items()}, args.plot)
 
 
 def plot(summaries, capacity, path):
@@ -166,7 +166,6 @@ def capacities(args, names=None):
     policies = {name: policy(name) for name in PRESETS} | {
         "paper, own attention": PRESETS["paper"],
         "coda, own attention": PRESETS["coda"],
-        "coda, the paper's routing": policy("coda", routing=Routing.SESSION_LENGTH),
     }
     names = names or policies
     guesses = (FIRST_GUESSES.get(name.partition(",")[0], 44) for name in names)

@@ -27,9 +27,9 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _own_home(tmp_path_factory):
-    """No test reads or writes the user's profiles."""
+    """No test reads or writes the user's profiles, or is priced by another module's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CODA_HOME", str(tmp_path_factory.mktemp("home")))
         yield

@@ -179,6 +179,7 @@ class TestDefaultServer:
         assert "Traceback" not in server.output()
 
 
+@pytest.mark.slow
 def test_a_session_survives_eviction_a_move_and_restarts(tiny_model, tmp_path):
     size, prompt = kv_bytes_per_token(), tokens(513, "traveller")
     command = [
