@@ -1,6 +1,6 @@
 """`coda` beside every other preset, simulated: `python -m benchmarks.policies [EXPERIMENT]...`.
 
-loads       the reference load at 8 to 24 agents, three seeds ; `--plot FILE` draws it and the capacity
+loads       the reference load at 8 to 24 agents, three seeds; `--plot FILE` adds the capacity
 ablation    `coda` without each of its levers, at 16 and 24 agents
 elsewhere   `coda` over `paper` at 24 agents, in conditions that it was not tuned on
 capacity    the most agents that four workers serve within the SLO
