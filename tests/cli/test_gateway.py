@@ -15,23 +15,15 @@ from coda.cli.main import app
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.settings import Routing
-from tests.gateway.answers import CHAT, DONE, Turn
+from tests.gateway.answers import CHAT, DONE
 from tests.gateway.certificates import certify
-from tests.gateway.mocks import MockWorker, conversation, running
+from tests.gateway.mocks import MockWorker, conversation, finishing_on, running
 
 
 @pytest.mark.parametrize("num_signals", [1, 2])
 async def test_sigterm_drains_and_a_second_one_cuts_that_short(num_signals, tmp_path):
     may_finish = asyncio.Event()
-
-    async def finish_later(seen):
-        first, *rest = Turn().events(CHAT)
-        response = await seen.stream(first)
-        await may_finish.wait()
-        await response.write(b"".join(rest))
-        return response
-
-    worker = MockWorker(script=finish_later)
+    worker = MockWorker(script=finishing_on(may_finish))
     await worker.start()
     (tmp_path / "keys").write_text("# Ann\nkey-of-ann\n\n")
     flags = [f"--worker={worker.url}/v1/", "--port=0", f"--api-key-file={tmp_path}/keys"]

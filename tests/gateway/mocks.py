@@ -88,6 +88,17 @@ async def hang_after_headers(seen):
     await hang(seen)
 
 
+def finishing_on(event):
+    async def script(seen):
+        first, *rest = Turn().events(CHAT)
+        response = await seen.stream(first)
+        await event.wait()
+        await response.write(b"".join(rest))
+        return response
+
+    return script
+
+
 async def hang_mid_stream(seen):
     await seen.stream(Turn().events(seen.request.path)[0])
     await hang(seen)

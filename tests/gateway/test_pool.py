@@ -6,10 +6,11 @@ import random
 import pytest
 
 from coda.policy.routing import Router
-from tests.gateway.answers import CHAT, DONE, Turn
+from tests.gateway.answers import CHAT, DONE
 from tests.gateway.mocks import (
     MockWorker,
     conversation,
+    finishing_on,
     gateway_before,
     hang,
     hang_mid_stream,
@@ -19,17 +20,6 @@ from tests.gateway.mocks import (
 )
 
 STREAM = conversation(CHAT, stream=True)
-
-
-def finishing_on(event):
-    async def script(seen):
-        first, *rest = Turn().events(CHAT)
-        response = await seen.stream(first)
-        await event.wait()
-        await response.write(b"".join(rest))
-        return response
-
-    return script
 
 
 async def test_gateway_without_workers_lives_and_serves_once_one_is_added():

@@ -30,10 +30,10 @@ class Gate(Protocol):
 class Batch(NamedTuple):
     """What an admitted request would decode with."""
 
-    costs: DecodeCosts | None = None
+    costs: DecodeCosts | None
     """Known only from a profile."""
-    requests: Callable[[], Iterable[Request]] = tuple
-    tokens_per_hash: int = 0
+    requests: Callable[[], Iterable[Request]]
+    tokens_per_hash: int
 
 
 def room_tokens(
@@ -44,9 +44,7 @@ def room_tokens(
     return int((usable - sum(need for need in needs if need < NEVER_FITS)) * tokens_per_block)
 
 
-def gate(
-    policy: Policy, frontier: Frontier, sessions: Sessions, batch: Batch | None = None
-) -> Gate | None:
+def gate(policy: Policy, frontier: Frontier, sessions: Sessions, batch: Batch) -> Gate | None:
     """None where the order is vLLM's own."""
     match policy.admission:
         case Admission.TIERED_AGING:
@@ -54,7 +52,7 @@ def gate(
         case Admission.FEWEST_BLOCKS:
             return RankingGate(FewestBlocks(), frontier)
         case Admission.SLO_FIRST:
-            return SloGate(policy, frontier, sessions, batch or Batch())
+            return SloGate(policy, frontier, sessions, batch)
     return None
 
 

@@ -172,10 +172,10 @@ def bind(config: GatewayConfig) -> socket.socket:
     return sock
 
 
-def listen(sock: socket.socket) -> None:
+def listen(sock: socket.socket, backlog: int) -> None:
     # Connections inherit this, so that a successor can take the port at once.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        sock.listen()
+        sock.listen(backlog)
     except OSError:
         raise UserError("Another server has taken the port. Stop it, or pass --port.") from None

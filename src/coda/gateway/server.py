@@ -258,8 +258,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             await stack.enter_async_context(_in_background(certificate.watch(interval_s)))
             tls = certificate.context
         await gateway.pool.settle(_FIRST_LOOK_WAIT_S)
-        listen(listener)
-        listener.listen(config.limits.max_requests + 128)
+        listen(listener, backlog=config.limits.max_requests + 128)
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         gateway.url = f"{'https' if tls else 'http'}://{host}:{port}"

@@ -61,7 +61,7 @@ def spare_context(costs: DecodeCosts, lengths: Sequence[int], slo_tbt_ms: float)
 class SloFirst:
     min_patience_ms: float
     patience_factor: float
-    headroom: float = 0
+    headroom: float
     mean_wait_ms: float = 0
     mean_tokens: float = 0
 
