@@ -1,13 +1,15 @@
 """The disk tier's files, under faults and among processes."""
 
 import mmap
+import os
 import random
 import resource
 import shutil
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
@@ -177,6 +179,26 @@ def test_writers_killed_again_and_again_stay_under_the_size(tmp_path):
         assert size_of(tmp_path / FOLDER) <= room_for(12)
         num_hits += len(hits(DiskStore(tmp_path, room_for(12), "model"), range(200)))
     assert num_hits > 8
+
+
+def test_a_file_that_is_finished_while_another_worker_counts_is_counted(tmp_path, monkeypatch):
+    first = DiskStore(tmp_path, room_for(12), "model")
+    writer = threading.Thread(target=put, args=(first, 0))
+    is_written, is_listed, scandir = threading.Event(), threading.Event(), os.scandir
+
+    def list_and_linger(folder):
+        entries = list(scandir(folder))
+        is_listed.set()
+        writer.join(0.2)
+        return nullcontext(entries)
+
+    monkeypatch.setattr(os, "utime", lambda *_, **__: is_written.set() or is_listed.wait(10))
+    monkeypatch.setattr(os, "scandir", list_and_linger)
+    writer.start()
+    assert is_written.wait(10)
+    second = DiskStore(tmp_path, room_for(12), "model")
+    writer.join()
+    assert (hits(second, [0]), second.used_bytes()) == ([0], room_for(1))
 
 
 def capped(folder, num_chunks, room=100):

@@ -114,7 +114,8 @@ class DiskStore:
                 if os.writev(fd, [header, source]) != size:
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.utime(partial, ns=(stamp_ns, stamp_ns))
-            partial.rename(self._folder / f"{name}.kv")
+            with self._ledger():  # A count that is under way would find it under neither name.
+                partial.rename(self._folder / f"{name}.kv")
             return True
         except OSError as error:
             self._report("write", f"cannot write to {self._folder} ({error.strerror})")
