@@ -56,7 +56,7 @@ class Policy:
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
-    patience: float = 2.0
+    patience: float = 3.0
     """Under `slo-first`, a late request yields for `max_wait_ms` plus this many mean waits."""
     hold_ms: float = 2_000
     """Under `slo-first`, late requests leave a session's room alone this far into a tool call."""
@@ -67,6 +67,10 @@ class Policy:
     slo_tbt_ms: float = 100
     bound_step: bool = False
     """Under `slo-first`, admit no more context than a step can decode within `slo_tbt_ms`."""
+    pause: bool = False
+    """Under `slo-first`, requests with time to spare lend their memory to those with none."""
+    fair_users: bool = False
+    """Under `slo-first`, a user with many more requests than the others yields to them."""
 
     def ttft_ms(self, prompt_tokens: int) -> float:
         """The time to the first token that the SLO allows."""
@@ -93,6 +97,8 @@ PRESETS = {
         routing=Routing.SESSION_MEMORY,
         admission=Admission.SLO_FIRST,
         bound_step=True,
+        pause=True,
+        fair_users=True,
         prefill_cost=PrefillCost.CONTEXT,
         reclaim=Reclaim.SESSION_AWARE,
         prefetch=True,

@@ -43,6 +43,14 @@ STEPPED_ASIDE = "stepped-aside"
 """A policy has failed. The worker serves as stock vLLM until it is restarted."""
 
 
+def session_key(user: str, digest: str) -> str:
+    return f"{user}-{digest}"
+
+
+def user_of(key: str | None) -> str:
+    return key.partition("-")[0] if key else ""
+
+
 class Residency(msgspec.Struct, frozen=True, array_like=True):
     """A session's reusable prefix, as consecutive runs of tokens from the fastest tier down."""
 
@@ -126,7 +134,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     preset: str = ""
     mode: str = ACTIVE
     mechanisms: dict[str, str] = {}
-    """What is in force for `admission`, `reclaim`, `prefetch`, `attention`, `tiers`, `layout`."""
+    """In force: `admission`, `pause`, `reclaim`, `prefetch`, `attention`, `tiers` and `layout`."""
     failed: list[str] = []
     """Of `policies`, `attention` and `waits`, those that are off after an exception."""
     notes: list[str] = []

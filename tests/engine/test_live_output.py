@@ -1,6 +1,8 @@
 """A policy or a tier changes when a request runs, never what it computes."""
 
 import shutil
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from vllm import SamplingParams
 from benchmarks.tiny_model import kv_bytes_per_token
 from coda.engine.models import CPU_DEFAULT
 from coda.engine.tiers.disk import FOLDER, HEADER_BYTES
+from coda.policy.pausing import Decoder
 from coda.settings import PRESETS
 from tests.engine.live import forget, run, scheduler_of, token_ids, tokens
 
@@ -81,6 +84,29 @@ def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tm
             assert [answer[: len(known)] for answer, known in answers] == expected
         assert scheduler_of(engine).guard.is_sound
     assert sum(output.num_cached_tokens for output in outputs) > 0.6 * sum(map(len, prompts))
+
+
+@pytest.mark.parametrize("scheduling", ["--async-scheduling", "--no-async-scheduling"])
+def test_a_pause_changes_no_output(start_engine, tiny_model, scheduling):
+    """No two of the prompts fit together. Each is late at once, and soon overdue."""
+    impatient = {"slo_ttft_ms": 0, "slo_ttft_ms_per_1k": 0, "max_wait_ms": 30, "patience": 0}
+    policy, prompts = replace(PRESETS["coda"], **impatient), [tokens(530, n) for n in range(3)]
+    sampled = {"temperature": 0.8, "seed": 1, "frequency_penalty": 0.5}
+    params = [
+        SamplingParams(max_tokens=100, ignore_eos=True, **own)
+        for own in ({"temperature": 0}, sampled, {"temperature": 0})
+    ]
+    flags = *tiny_flags(1024), scheduling
+    with (
+        start_engine(tiny_model, *flags, policy=policy, dram=16 * MIB) as engine,
+        patch.object(Decoder, "is_cheap", lambda *_: True),
+    ):
+        counters = scheduler_of(engine).counters
+        alone = [run(engine, [p], own)[0] for p, own in zip(prompts, params, strict=True)]
+        forget(engine, dram=True)
+        assert not counters["pauses"]
+        assert token_ids(run(engine, prompts, params)) == token_ids(alone)
+        assert counters["pauses"] >= 3
 
 
 class TestDiskTier:

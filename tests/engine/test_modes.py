@@ -12,14 +12,15 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 from coda import wire
 from coda.engine import switching
-from coda.engine.admission import SloGate
 from coda.engine.frontier import Frontier
 from coda.engine.observer import Observer
+from coda.engine.pauser import Pauser
 from coda.engine.prefetch import Prefetch
 from coda.engine.reclaim import BlockReclaim
 from coda.engine.residency import Residency
 from coda.engine.scheduler import CodaScheduler
 from coda.engine.sessions import Sessions
+from coda.engine.slo_gate import SloGate
 from coda.engine.tiers.secondary import DiskTier
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual import worker as virtual
@@ -162,6 +163,8 @@ POLICIES = [
     (SloFirst, "choose"),
     (SloGate, "start_step"),
     (SloGate, "on_admitted"),
+    (SloGate, "forget"),
+    (Pauser, "choose"),
     (Frontier, "add"),
     (Frontier, "remove"),
     (Residency, "locate"),

@@ -129,7 +129,7 @@ def test_every_request_starts_within_the_bound_in_any_order_of_arrival(seed, is_
     """A flood of small requests that are on time, with large ones among them."""
     rng, arrived_ms = random.Random(seed), {}
     rig = Rig("coda", gpu=64, dram=128, disk=256, costs=FAST, is_async=is_async, max_wait_ms=2_000)
-    rig.scheduler.gate._policy.mean_wait_ms = rng.choice([0, 1e9])
+    rig.scheduler.gate.policy.mean_wait_ms = rng.choice([0, 1e9])
     for step in range(1500):
         rig.wait(rng.choice([0, 0, 0, 0, 2_000]))
         while len(rig.jobs) - len(rig.ended) < rng.choice([4, 12, 80 * (step % 500 == 0)]):

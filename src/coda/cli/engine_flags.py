@@ -56,6 +56,12 @@ class Switches:
     bound_step: Annotated[
         bool | None, Option(help="Admit no more context than decodes within --slo-tbt-ms.")
     ] = None
+    pause: Annotated[
+        bool | None, Option(help="Pause a request with time to spare for one with none.")
+    ] = None
+    fair_users: Annotated[
+        bool | None, Option(help="A user with many more requests than the others yields.")
+    ] = None
 
     def apply(self, preset_name: str) -> Policy:
         return replace(preset(preset_name), **_given(self))

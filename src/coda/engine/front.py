@@ -126,11 +126,12 @@ class _Counters(Collector):
         self.values: dict[str, dict[str, int]] = {}
 
     def collect(self) -> Iterator[Metric]:
-        yield CounterMetricFamily(
-            "coda_worker_admissions_reordered",
-            "Admission decisions that moved a request past the head of the queue.",
-            self.values.get("scheduler", {}).get("admissions_reordered", 0),
-        )
+        for name, about in (
+            ("admissions_reordered", "Admissions that moved a request past the head of the queue."),
+            ("pauses", "Running requests that lent their memory to a more urgent one."),
+        ):
+            count = self.values.get("scheduler", {}).get(name, 0)
+            yield CounterMetricFamily(f"coda_worker_{name}", about, count)
         for name, label, about in (
             ("attention_steps", "plan", "Steps with decode rows, by plan."),
             ("observed", "kind", "While observing: decisions seen, and those Coda would change."),

@@ -59,6 +59,10 @@ class Frontier:
             return prefix._replace(disk=0)
         return prefix
 
+    def kept_prefix(self, request: Request) -> Prefix:
+        """What a running request would find, had the blocks that it alone holds been evicted."""
+        return self._residency.locate_kept(request.block_hashes, request.get_max_cache_hit_length())
+
     def num_blocks_needed(self, request: Request) -> int:
         """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
         if self._has_slot and not self._has_slot(request):

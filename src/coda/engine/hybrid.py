@@ -146,6 +146,9 @@ class _Grid:
         return hashes[position // self._hash_tokens - 1] + suffix
 
 
+_Level = tuple[_Grid, Holds] | None
+
+
 class HybridResidency(Residency):
     """Each run of its prefixes ends where the request could resume with only those tiers."""
 
@@ -159,7 +162,7 @@ class HybridResidency(Residency):
             _Keys(g.suffix, g.block_size, None if g.is_dense else g.first_block) for g in cached
         ]
         self._blocks = self._chunks = _Grid(keys, hash_tokens, layout.hit_tokens)
-        self._levels: list[tuple[_Grid, Holds] | None] = [(self._blocks, self._on_gpu)]
+        self._levels: list[_Level] = [(self._blocks, self._on_gpu)]
         if tiers is not None:
             keys = [
                 _Keys(key_suffix(g.group_idx), g.tokens_per_chunk, _first_chunk(g))
@@ -201,13 +204,22 @@ class HybridResidency(Residency):
         return self._chunks.checkpoint(hashes, position, 0, num_tokens) + super().keys(hashes)
 
     def locate(self, hashes: Sequence[bytes], num_tokens: int, guess: Prefix) -> _Located:
-        previous = [_Search()] * len(self._levels)
+        return self._locate(self._levels, hashes, num_tokens, guess)
+
+    def locate_kept(self, hashes: Sequence[bytes], num_tokens: int) -> Prefix:
+        levels = [(self._blocks, self._is_shared), *self._levels[1:]]
+        return self._locate(levels, hashes, num_tokens, Prefix())
+
+    def _locate(
+        self, levels: Sequence[_Level], hashes: Sequence[bytes], num_tokens: int, guess: Prefix
+    ) -> _Located:
+        previous = [_Search()] * len(levels)
         if isinstance(guess, _Located) and guess.hashes is hashes:
             previous = guess.searches
         hints = {search.end for search in previous}  # A checkpoint moves between the tiers.
         stop = min(num_tokens, len(hashes) * self._layout.hash_tokens)
         runs, searches, end = [], [], 0
-        for level, last in zip(self._levels, previous, strict=True):
+        for level, last in zip(levels, previous, strict=True):
             search = _Search(end)
             if level is not None:
                 grid, holds = level

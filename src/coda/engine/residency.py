@@ -71,11 +71,24 @@ class Residency:
 
     def locate(self, hashes: Sequence[bytes], num_tokens: int, guess: Prefix) -> Prefix:
         """The reusable part of the first `num_tokens` tokens."""
-        find, size, tiers = self._find, self._block_size, self._tiers
+        find, size = self._find, self._block_size
         stop = min(len(hashes), num_tokens // size)
-        gpu = size * run_end(
-            lambda i: find(hashes[i] + _GROUP) is not None, 0, stop, guess.gpu // size
-        )
+        end = run_end(lambda i: find(hashes[i] + _GROUP) is not None, 0, stop, guess.gpu // size)
+        return self._with_tiers(hashes, end * size, stop, guess)
+
+    def locate_kept(self, hashes: Sequence[bytes], num_tokens: int) -> Prefix:
+        """The same, with only those GPU blocks that several requests hold."""
+        stop = min(len(hashes), num_tokens // self._block_size)
+        end = run_end(lambda i: self._is_shared(hashes[i] + _GROUP), 0, stop, 0)
+        return self._with_tiers(hashes, end * self._block_size, stop, Prefix())
+
+    def _is_shared(self, key: bytes) -> bool:
+        block = self._find(key)
+        return block is not None and block.ref_cnt > 1
+
+    def _with_tiers(self, hashes: Sequence[bytes], gpu: int, stop: int, guess: Prefix) -> Prefix:
+        """`gpu` is in tokens, and `stop` in blocks."""
+        size, tiers = self._block_size, self._tiers
         if tiers is None:
             return Prefix(gpu)
         chunk, dram, peers, disk = tiers.chunk_tokens, tiers.dram.chunks, tiers.peers, tiers.disk

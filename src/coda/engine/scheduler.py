@@ -2,12 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Collection
 from itertools import chain
 from math import inf
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy, create_request_queue
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -18,7 +20,7 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
 from coda.engine import telemetry
 from coda.engine.adapters import adapter_slots
-from coda.engine.admission import Batch, Gate, gate
+from coda.engine.admission import Gate, gate
 from coda.engine.admission_queue import Chosen, top_priority
 from coda.engine.config import load_profile, worker_settings
 from coda.engine.frontier import Frontier, Pricing
@@ -27,10 +29,12 @@ from coda.engine.hybrid import residency_of
 from coda.engine.layout import Layout
 from coda.engine.log import logger
 from coda.engine.observer import Observer
+from coda.engine.pauser import Pauser
 from coda.engine.prefetch import Prefetch
 from coda.engine.reclaim import BlockReclaim
 from coda.engine.residency import Residency
 from coda.engine.sessions import Sessions
+from coda.engine.slo_gate import Batch, SloGate
 from coda.engine.state_costs import state_costs
 from coda.engine.tiers.stack import Tiers
 from coda.engine.waits import Waits
@@ -67,6 +71,7 @@ class CodaScheduler(Scheduler):
     residency: Residency | None
     frontier: Frontier | None
     gate: Gate | None
+    pauser: Pauser | None
     _prefetch: Prefetch | None
     _observer: Observer | None
 
@@ -77,6 +82,7 @@ class CodaScheduler(Scheduler):
         self.guard = Guard(on_failure=self._step_aside)
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(Reclaim.LRU, self.now_ms, self.guard)
+        self._paused: Request | None = None  # In this step.
         self.waits: Waits | None = None
         self.waits_guard = Guard("Explaining waits failed; serving on without.")
         self.tiers = Tiers.of(self.connector)
@@ -106,9 +112,15 @@ class CodaScheduler(Scheduler):
         self.follow(settings.policy, observe=settings.observe)
 
     @property
+    def holds_until_ms(self) -> float:
+        """When the gate may admit a request that it now keeps out. Infinite if it keeps none."""
+        return self.gate.wake_at_ms if self.gate and not self._observer else inf
+
+    @property
     def wake_at_ms(self) -> float:
         """When a decision may change although nothing else has happened."""
-        return self.gate.wake_at_ms if self.gate and not self._observer else inf
+        pause_ms = self.pauser.wake_at_ms if self.pauser and self.running else inf
+        return min(self.holds_until_ms, pause_ms)
 
     def now_ms(self) -> float:
         """On the clock of `Request.arrival_time`."""
@@ -138,9 +150,14 @@ class CodaScheduler(Scheduler):
             self._explain(self.waits.arrive, request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        self._paused = None
         if self.gate or self._prefetch:
             with self.guard:
                 self._start_step()
+        if self._paused is not None:
+            self.counters["pauses"] += 1
+            self.running.remove(self._paused)
+            self._preempt_request(self._paused, time.monotonic(), self.requires_kv_delivery)
         if self.waits:
             self._explain(self.waits.start_step)
         output = super().schedule(*args, **kwargs)
@@ -166,7 +183,8 @@ class CodaScheduler(Scheduler):
 
     def _step_aside(self) -> None:
         """The tiers and `reclaim` look at the guard themselves."""
-        self.residency = self.frontier = self.gate = self._prefetch = self._observer = None
+        self.residency = self.frontier = self.gate = self.pauser = None
+        self._prefetch = self._observer = None
         self._sorts_rows = False
         self.cache_aware_window, self.cache_aware_threshold = self._own_cache_aware
 
@@ -199,7 +217,9 @@ class CodaScheduler(Scheduler):
                 frontier.add(request.request_id)
         self.gate = gate(policy, frontier, self.sessions, self._batch)
         self._observer = Observer(self.guard.observed, frontier) if observe else None
-        self._prefetch = None
+        self._prefetch = self.pauser = None
+        if policy.pause and isinstance(self.gate, SloGate) and self.tiers and not observe:
+            self.pauser = Pauser(self.gate, frontier, self.kv_cache_manager)
         if policy.prefetch and self.tiers and not observe:
             self._prefetch = Prefetch(self.connector, self.tiers, frontier)
 
@@ -209,10 +229,24 @@ class CodaScheduler(Scheduler):
         self.waits = None
 
     def _start_step(self) -> None:
+        now_ms = self.now_ms()
         if self.gate:
-            self.gate.start_step()
+            self.gate.start_step(now_ms)
+        if self.pauser and now_ms >= self.pauser.wake_at_ms and self._can_pause():
+            usable = self._usable_blocks()
+            self._paused = self.pauser.choose(self._equals(), self.running, usable, now_ms)
         if self._prefetch and self._prefetch.is_due:
             self._prefetch.run(self.waiting)
+
+    def _can_pause(self) -> bool:
+        """Not while blocks are on their way back, nor while the engine admits nobody."""
+        is_admitting = self.pause_state is PauseState.UNPAUSED
+        return bool(self.running) and is_admitting and not self.deferred_frees
+
+    def _equals(self) -> Collection[Request]:
+        """The waiting requests that may be put in any order."""
+        is_fcfs = self.policy is SchedulingPolicy.FCFS
+        return self.waiting if is_fcfs or not self.waiting else top_priority(self.waiting)
 
     def _end_step(self, output: SchedulerOutput) -> None:
         for started in output.scheduled_new_reqs:
@@ -230,8 +264,10 @@ class CodaScheduler(Scheduler):
         queue = super()._next_waiting_queue(take_async_kv)
         if not ((self.gate or self._observer) and queue is self.waiting and queue):
             return queue
+        if self._paused:  # As after vLLM's own preemptions: the blocks may be free only next step.
+            return create_request_queue(self.policy)
         with self.guard:
-            head, winner = queue.peek_request(), self._choose(queue)
+            head, winner = queue.peek_request(), self._choose()
             if self._observer:
                 self._observer.consider(head, winner)
             elif winner is None:
@@ -244,16 +280,15 @@ class CodaScheduler(Scheduler):
                 queue.prepend_request(request)
         return queue
 
-    def _choose(self, queue: RequestQueue) -> str | None:
+    def _choose(self) -> str | None:
         """The id of the request that vLLM should try, if any."""
         if self.gate:
-            waiting = queue if self.policy is SchedulingPolicy.FCFS else top_priority(queue)
-            winner = self.gate.choose(waiting, self._usable_blocks(), self.now_ms())
+            winner = self.gate.choose(self._equals(), self._usable_blocks(), self.now_ms())
             is_busy = self.running or self.kv_holding_waiting or self._parked_reservations
             # With nothing to wait for, no more room will come: vLLM may try its own choice.
             if winner is not None or is_busy or self.gate.wake_at_ms < inf:
                 return winner
-        return str(queue.peek_request().request_id)
+        return str(self.waiting.peek_request().request_id)
 
     def _usable_blocks(self) -> int:
         manager = self.kv_cache_manager
@@ -270,6 +305,8 @@ class CodaScheduler(Scheduler):
             self.frontier.add(request.request_id)
         if self._prefetch:
             self._prefetch.is_due = True
+        if self.pauser:
+            self.pauser.on_queued()
         if self.tiers and self.tiers.disk and self.preset.reclaim is Reclaim.SESSION_AWARE:
             self.tiers.disk.evict_first(self.tiers.keys(previous, shared))
             self.tiers.disk.evict_last((self.residency or self.tiers).keys(request.block_hashes))
@@ -279,6 +316,10 @@ class CodaScheduler(Scheduler):
             with self.guard:
                 self._claim_blocks(request)
                 self.sessions.preempt(request.request_id)
+                if self.gate:
+                    self.gate.on_preempted(request, self.now_ms())
+                if self.pauser:
+                    self.pauser.on_queued()
         super()._preempt_request(request, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
@@ -290,6 +331,8 @@ class CodaScheduler(Scheduler):
                 self.sessions.finish(request.request_id)
                 if self.frontier:
                     self.frontier.remove(request.request_id)
+                if self.gate:
+                    self.gate.forget(request.request_id)
                 if self._observer:
                     self._observer.forget(request.request_id)
         return super()._free_request(request, *args, **kwargs)

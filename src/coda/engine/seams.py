@@ -17,9 +17,11 @@ SEAMS: dict[str, dict[str, str]] = {
         "coda.engine.scheduler": "CodaScheduler",
         f"{_CORE}.sched.scheduler:Scheduler": "_next_waiting_queue _free_request _preempt_request "
         "_inflight_prefill_reserved_blocks _parked_reservations _spec_decode_step_blocks waiting "
-        "kv_holding_waiting deferred_waiting cache_aware_window cache_aware_threshold",
+        "kv_holding_waiting deferred_waiting cache_aware_window cache_aware_threshold "
+        "deferred_frees requires_kv_delivery pause_state",
         f"{_CORE}.sched.request_queue:RequestQueue": "peek_request remove_request prepend_request",
-        "vllm.v1.request:Request": "session_id block_hashes get_max_cache_hit_length priority",
+        "vllm.v1.request:Request": "session_id block_hashes get_max_cache_hit_length priority "
+        "resumable skip_reading_external_kv",
     },
     "block pool": {
         "coda.engine.reclaim": "BlockReclaim",

@@ -57,7 +57,7 @@ class Sessions:
         """Most recently active first."""
         return ((key, s) for (is_named, key), s in reversed(self._sessions.items()) if is_named)
 
-    def paused_since(self, time_ms: float) -> Iterator[Session]:
+    def idle_since(self, time_ms: float) -> Iterator[Session]:
         """The named sessions that went idle after that time."""
         for (is_named, _), session in reversed(self._sessions.items()):
             if session.since_ms <= time_ms:

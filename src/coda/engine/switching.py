@@ -13,7 +13,7 @@ from coda.settings import Admission, Attention, Policy, Reclaim, preset
 if TYPE_CHECKING:
     from coda.engine.scheduler import CodaScheduler
 
-SWITCHED = ("admission", "prefill_cost", "bound_step", "reclaim", "prefetch")
+SWITCHED = ("admission", "prefill_cost", "bound_step", "pause", "fair_users", "reclaim", "prefetch")
 """Numbers stay as the worker's flags gave them, and attention is built into its CUDA graphs."""
 
 
@@ -57,6 +57,7 @@ def status(scheduler: "CodaScheduler", is_attention_sound: bool = True) -> wire.
         mode=mode(scheduler),
         mechanisms={
             "admission": admission.value,
+            "pause": "on" if scheduler.pauser else "off",
             "reclaim": (policy.reclaim if scheduler.reclaim else Reclaim.LRU).value,
             "prefetch": "on" if policy.prefetch and tiers and scheduler.frontier else "off",
             "attention": scheduler.preset.attention.value,

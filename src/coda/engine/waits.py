@@ -96,7 +96,7 @@ class Waits:
                 admitted += self._admit(account, "loading")
             else:
                 self._enter(account, self._why_deferred(account))
-        is_holding = scheduler.wake_at_ms < inf
+        is_holding = scheduler.holds_until_ms < inf
         if admitted or is_holding:
             self._mark_passed(admitted, is_holding)
 

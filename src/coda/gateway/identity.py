@@ -69,13 +69,13 @@ def identify(
     """
     seed = xxhash.xxh3_64_intdigest(model.encode())
     if name := _stated_name(headers, fields):
-        key = f"{user}-{xxhash.xxh3_128_hexdigest(name, seed)}"
+        key = wire.session_key(user, xxhash.xxh3_128_hexdigest(name, seed))
         return Identity(key, wire.TOOLS_HEADER not in headers and _is_one_off(fields))
     # A conversation is named after its first request. That is not always the part before the
     # model's first turn: a preamble that many share may hold example turns.
     fingerprint = None
     for digest in _request_digests(fields, seed):
-        fingerprint = f"{user}-{digest}"
+        fingerprint = wire.session_key(user, digest)
         if is_known(fingerprint):
             break
     return Identity(fingerprint)

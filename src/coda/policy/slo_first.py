@@ -5,7 +5,7 @@ Here it falls on requests that have missed already, for a bounded time each. Onc
 in, its session's next rounds are on time again, and keep their place through short tool calls.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
@@ -15,7 +15,10 @@ from coda.costs.decode import DecodeCosts
 MEAN_WAIT_REQUESTS = 100
 """The mean wait follows about this many of the latest admissions."""
 MAX_PATIENCE_MS = 185_000
-"""Leaves time to gather memory and to prefill before clients resend, at 300 s."""
+"""Leaves time to gather memory and to prefill before clients resend, at 300 s. It bounds pauses
+too: all of a request's waits together put it no further behind the SLO's pace."""
+URGENT_SHARE = 0.25
+"""With this much of its time to the first token left, a request stops waiting for room."""
 MAX_HEADROOM_SHARE = 0.25
 """Of the running context. Where few contexts fit, room for one more would cost too much output."""
 STEP_SHARE = 0.9
@@ -34,11 +37,18 @@ class Contender(NamedTuple):
 
     request_id: str
     wait_ms: float
+    """Since it arrived, or was paused."""
     num_tokens: int
     num_blocks: int
     """That admitting it would take."""
+    allowed_ms: float
+    """The SLO's time to its first token."""
     slack_ms: float
-    """How much longer it can wait and still have its first token on time. Negative: it is late."""
+    """How much longer it can wait and still have its next token on time."""
+    is_late: bool
+    """For its first token. One that is behind with a later token can still catch up."""
+    is_heavy: bool
+    """Its user has many more requests here than the others."""
 
     def fits(self, room: Room) -> bool:
         return self.num_blocks <= room.blocks and self.num_tokens <= room.tokens
@@ -79,12 +89,10 @@ class SloFirst:
         self, waiting: Sequence[Contender], room: Room, held: Room, running_tokens: int
     ) -> Contender | None:
         """`held` of the `room` is kept for sessions that are about to return."""
-        if overdue := [c for c in waiting if c.wait_ms >= self.patience_ms(c)]:
-            oldest = max(overdue, key=lambda c: c.wait_ms)  # Memory is saved up for it.
-            if oldest.wait_ms >= MAX_PATIENCE_MS:
-                room = Room(room.blocks)
-            return oldest if oldest.fits(room) else None
-        on_time = [c for c in waiting if c.slack_ms >= 0]
+        waiting = self._without_yielding(waiting)
+        if overdue := self._overdue(waiting):  # Memory is saved up for the oldest.
+            return overdue[0] if self.fits(overdue[0], room) else None
+        on_time = [c for c in waiting if not c.is_late]
         if fitting := [c for c in on_time if c.fits(room)]:
             return min(fitting, key=lambda c: c.slack_ms)
         blocks = room.blocks - sum(c.num_blocks for c in on_time)
@@ -98,8 +106,52 @@ class SloFirst:
 
         return min(filter(leaves_enough, waiting), key=lambda c: c.num_blocks, default=None)
 
+    def fits(self, c: Contender, room: Room) -> bool:
+        """At the end of all patience, only memory counts."""
+        return c.fits(Room(room.blocks) if _until_last_ms(c) <= 0 else room)
+
+    def urgent(self, waiting: Sequence[Contender]) -> list[Contender]:
+        """Those that running requests should make room for, in the order of their admission."""
+        waiting = self._without_yielding(waiting)
+        near = (c for c in waiting if _until_near_ms(c) <= 0)
+        return self._overdue(waiting)[:1] or sorted(near, key=lambda c: c.slack_ms)
+
+    def next_change_ms(self, waiting: Sequence[Contender]) -> float:
+        """How long until `choose` may answer otherwise, if only time passes."""
+        return _soonest((c.slack_ms, self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting)
+
+    def next_urgent_ms(self, waiting: Sequence[Contender]) -> float:
+        return _soonest(
+            (_until_near_ms(c), self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting
+        )
+
     def observe(self, wait_ms: float, num_tokens: int) -> None:
         """Call for each request that is admitted."""
         self.mean_wait_ms += (wait_ms - self.mean_wait_ms) / MEAN_WAIT_REQUESTS
         self.mean_tokens = self.mean_tokens or num_tokens
         self.mean_tokens += (num_tokens - self.mean_tokens) / MEAN_WAIT_REQUESTS
+
+    def _without_yielding(self, waiting: Sequence[Contender]) -> Sequence[Contender]:
+        """A heavy user's requests step back for another's that is on time or overdue."""
+        if any(not c.is_heavy and (not c.is_late or self._overdue([c])) for c in waiting):
+            return [c for c in waiting if not c.is_heavy or _until_last_ms(c) <= 0]
+        return waiting
+
+    def _overdue(self, waiting: Sequence[Contender]) -> list[Contender]:
+        overdue = (c for c in waiting if self._until_overdue_ms(c) <= 0)
+        return sorted(overdue, key=lambda c: -c.wait_ms)
+
+    def _until_overdue_ms(self, c: Contender) -> float:
+        return min(self.patience_ms(c) - c.wait_ms, MAX_PATIENCE_MS + c.slack_ms)
+
+
+def _until_near_ms(c: Contender) -> float:
+    return inf if c.is_late else c.slack_ms - URGENT_SHARE * c.allowed_ms
+
+
+def _until_last_ms(c: Contender) -> float:
+    return MAX_PATIENCE_MS - max(c.wait_ms, -c.slack_ms)
+
+
+def _soonest(groups: Iterable[Iterable[float]]) -> float:
+    return min((ms for group in groups for ms in group if ms >= 0), default=inf)
