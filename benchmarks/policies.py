@@ -2,6 +2,7 @@
 
 loads       the reference load at 8 to 24 agents, three seeds; `--plot FILE` adds the capacity
 ablation    `coda` without each of its levers, at 16 and 24 agents
+fairness    one user with twenty agents, beside four users with one each
 elsewhere   `coda` over `paper` at 24 agents, in conditions that it was not tuned on
 capacity    the most agents that four workers serve within the SLO
 
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, geometric_mean
 
+from benchmarks.policy_runs import with_one_heavy_user, with_progress
 from benchmarks.simulations import SEEDS, TRACE, aimed, real_sessions, reference, results, table
 from coda.bench.metrics import Slo
 from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim
@@ -27,24 +29,13 @@ COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
 """With one worker, `smetric` is `vllm`."""
 AFFINE = ("smetric", *COMPARED[1:])
 """The presets that keep a session with its KV."""
-FIRST_GUESSES = {"vllm": 30, "coda": 50}
+FIRST_GUESSES = {"vllm": 30, "smetric": 40, "vllm-cache-aware": 40, "cachewise": 42, "coda": 58}
 """Of four workers' capacity; otherwise 44. A good guess only shortens the search."""
 A100 = named(DEFAULT_SETUP)
 
 
 def policy(name, **switches):
     return replace(PRESETS[name], attention=Attention.WHOLE, **switches)
-
-
-def with_progress(sessions, case):
-    """The result, and the slowest agent's output over the mean agent's."""
-    from coda.sim.run import Simulation
-
-    simulation = Simulation(sessions, case.load, case.setup, case.policy, case.num_workers)
-    result, tokens = simulation.run(case.slo), {}
-    for round_ in simulation.rounds:
-        tokens[round_.agent] = tokens.get(round_.agent, 0) + round_.record.window_tokens
-    return result, min(tokens.values()) / fmean(tokens.values())
 
 
 def figures(sessions, groups):
@@ -58,6 +49,7 @@ def figures(sessions, groups):
             "Output tokens/s": fmean(r.output_tps for r in runs),
             "Within SLO, %": fmean(100 * r.slo_attainment for r in runs),
             "TTFT p95, s": fmean(r.ttft_s.p95 for r in runs),
+            "Whole request p95, s": fmean(r.e2e_s.p95 for r in runs),
             "Longest wait, s": max(r.longest_wait_s for r in runs),
             "Slowest agent, % of mean": 100 * min(progress),
         }
@@ -115,6 +107,7 @@ def ablation(args):
     levers = {
         "nothing": {},
         "SLO-first admission": {"admission": Admission.TIERED_AGING},
+        "pauses": {"pause": False},
         "holds": {"hold_ms": 0},
         "headroom": {"headroom": 0},
         "patience beyond 20 s": {"patience": 0},
@@ -127,6 +120,22 @@ def ablation(args):
         for lever, switches in levers.items()
     }
     show(["Agents", "Without"], figures(real_sessions(args.trace), groups))
+
+
+def fairness(args):
+    policies = {
+        "`paper`": policy("paper"),
+        "`coda --no-fair-users`": policy("coda", fair_users=False),
+        "`coda`": policy("coda"),
+    }
+    rows = []
+    for name, each in policies.items():
+        cases = [Case(reference(24, seed), A100, each) for seed in SEEDS]
+        runs = results(real_sessions(args.trace), cases, with_one_heavy_user)
+        shares = [fmean(100 * r.slo_attainment for r in group) for group in zip(*runs, strict=True)]
+        total_tps = fmean(light.slo_tps + heavy.slo_tps for light, heavy in runs)
+        rows.append([name, *shares, total_tps, max(r.longest_wait_s for run in runs for r in run)])
+    table(["", "The four within SLO, %", "The one, %", "SLO tokens/s", "Longest wait, s"], rows)
 
 
 def elsewhere(args):
@@ -191,7 +200,7 @@ def capacity(args):
 
 
 if __name__ == "__main__":
-    experiments = {run.__name__: run for run in (loads, ablation, elsewhere, capacity)}
+    experiments = {run.__name__: run for run in (loads, ablation, fairness, elsewhere, capacity)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("experiments", nargs="*", default=list(experiments))
     parser.add_argument("--trace", type=Path, default=TRACE)
