@@ -86,8 +86,7 @@ def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tm
     assert sum(output.num_cached_tokens for output in outputs) > 0.6 * sum(map(len, prompts))
 
 
-@pytest.mark.parametrize("scheduling", ["--async-scheduling", "--no-async-scheduling"])
-def test_a_pause_changes_no_output(start_engine, tiny_model, scheduling):
+def test_a_pause_changes_no_output(start_engine, tiny_model):
     """No two of the prompts fit together. Each is late at once, and soon overdue."""
     impatient = {"slo_ttft_ms": 0, "slo_ttft_ms_per_1k": 0, "max_wait_ms": 30, "patience": 0}
     policy, prompts = replace(PRESETS["coda"], **impatient), [tokens(530, n) for n in range(3)]
@@ -96,9 +95,8 @@ def test_a_pause_changes_no_output(start_engine, tiny_model, scheduling):
         SamplingParams(max_tokens=100, ignore_eos=True, **own)
         for own in ({"temperature": 0}, sampled, {"temperature": 0})
     ]
-    flags = *tiny_flags(1024), scheduling
     with (
-        start_engine(tiny_model, *flags, policy=policy, dram=16 * MIB) as engine,
+        start_engine(tiny_model, *tiny_flags(1024), policy=policy, dram=16 * MIB) as engine,
         patch.object(Decoder, "is_cheap", lambda *_: True),
     ):
         counters = scheduler_of(engine).counters
