@@ -29,7 +29,7 @@ COMPARED = ("vllm", "vllm-cache-aware", "cachewise", "paper", "coda")
 """With one worker, `smetric` is `vllm`."""
 AFFINE = ("smetric", *COMPARED[1:])
 """The presets that keep a session with its KV."""
-FIRST_GUESSES = {"vllm": 30, "smetric": 40, "vllm-cache-aware": 40, "cachewise": 42, "coda": 58}
+FIRST_GUESSES = {"vllm": 30, "smetric": 40, "vllm-cache-aware": 40, "cachewise": 42, "coda": 63}
 """Of four workers' capacity; otherwise 44. A good guess only shortens the search."""
 A100 = named(DEFAULT_SETUP)
 

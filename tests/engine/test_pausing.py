@@ -90,10 +90,11 @@ def test_an_engine_that_admits_nobody_lets_its_running_requests_end():
     assert (rig.ended, num_pauses(rig)) == (["long"], 0)
 
 
-def test_nobody_is_paused_for_a_request_of_lower_priority():
+@pytest.mark.parametrize("priority", [-1, 1])
+def test_nobody_is_paused_for_a_request_of_another_priority(priority):
     rig = Rig("coda", dram=200, costs=FAST)
     crowded(rig)
-    rig.scheduler.requests["long"].priority = -1
+    rig.scheduler.requests["long"].priority = priority
     rig.drain()
     assert (rig.ended, num_pauses(rig)) == (["long", "short"], 0)
 
@@ -105,6 +106,32 @@ def test_several_short_contexts_are_not_paused_for_one_long():
     add(rig, "large", 60)
     rig.drain()
     assert (rig.ended[-1], num_pauses(rig)) == ("large", 0)
+
+
+@either_scheduler
+def test_a_prefix_that_the_urgent_request_shares_is_not_counted_as_freed(is_async):
+    rig = Rig("coda", gpu=100, dram=400, costs=FAST, is_async=is_async)
+    parent = add(rig, "parent", 40, output=400)
+    rig.run_until(lambda: len(parent) > 10)
+    add(rig, "other", 35, output=400)
+    rig.run_until(lambda: len(parent) > 60)
+    rig.add("fork", context("fork", 80, context("parent", 35)), output=5)
+    rig.run_until(lambda: rig.ended)
+    assert (rig.ended, num_pauses(rig)) == (["fork"], 1)
+    assert not rig.scheduler.requests["parent"].num_preemptions
+
+
+def test_room_is_not_made_again_and_again_for_a_request_that_waits_for_the_disk():
+    slow = replace(FAST, load=Curve((1,), (2.0,)), prefill=PrefillCosts(Curve((1,), (3.0,)), 0, 0))
+    rig = Rig("coda", dram=100, disk=1000, costs=slow, max_wait_ms=1500)
+    rig.play("earlier", context("short", 40))
+    rig.wait(20_000)
+    rig.play("later", context("later", 1))
+    rig.forget(dram=True)
+    crowded(rig)
+    rig.drain()
+    assert len(rig.ended) == 4 and rig.jobs["short"].hit_tokens["disk"]
+    assert 1 <= num_pauses(rig) <= 2
 
 
 def test_one_that_has_missed_the_slo_is_paused_before_one_that_has_not():
@@ -156,6 +183,29 @@ def test_however_often_it_is_paused_a_request_falls_only_so_far_behind(seed, is_
     behind_ms = [at - late[0] - ALLOWED_MS - 12 * n for n, at in enumerate(late[1:])]
     assert num_pauses(rig) > 1
     assert 5_000 < max(behind_ms) < 10_000 + 1_000
+
+
+@pytest.mark.parametrize("num_others", [40, 100])
+def test_a_pause_does_not_send_a_request_to_the_back_of_the_overdue(num_others, monkeypatch):
+    for module in (slo_first, pausing):
+        monkeypatch.setattr(module, "MAX_PATIENCE_MS", 10_000)
+    rig = Rig("coda", dram=400, costs=FAST, max_wait_ms=1_500, patience=0, slo_tbt_ms=12)
+    late = add(rig, "late", output=300)
+    rig.wait(6_000)
+    rig.run_until(lambda: len(late) > 2)
+    for number in range(num_others):
+        add(rig, str(number), output=20)
+    rig.run_until(lambda: "late" in rig.ended)
+    assert num_pauses(rig)
+    assert max(at - late[0] - ALLOWED_MS - 12 * n for n, at in enumerate(late[1:])) < 11_000
+
+
+def test_a_call_without_a_session_does_not_make_the_only_user_heavy():
+    rig = Rig("coda", dram=400, costs=FAST, slo_tbt_ms=15)
+    crowd = [add(rig, f"agent {n}", session=f"ann-{n}", output=200) for n in range(5)]
+    rig.run_until(lambda: len(crowd[0]) > 20)
+    add(rig, "title", output=20)
+    assert not rig.scheduler.gate.heavy_users(rig.scheduler.waiting)
 
 
 @pytest.mark.parametrize("fair_users", [True, False])

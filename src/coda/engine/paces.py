@@ -1,6 +1,7 @@
 """Where each request stands against the SLO's schedule."""
 
 from dataclasses import dataclass
+from math import inf
 
 from vllm.v1.request import Request
 
@@ -17,6 +18,8 @@ class Pace:
     """When its first token is due; or when it came, if that was sooner."""
     is_late: bool = False
     """Its first token came too late."""
+    given_room_ms: float = -inf
+    """When another request was last paused for it."""
 
 
 class Paces:

@@ -1,9 +1,11 @@
 """Finds a running request whose pause would let an urgent one in. vLLM then preempts it."""
 
 from collections.abc import Collection, Sequence
+from itertools import dropwhile
 from math import inf
 
 from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
 from vllm.v1.request import Request
 
 from coda.engine.frontier import Frontier
@@ -16,8 +18,12 @@ from coda.wire import user_of
 class Pauser:
     """It looks at the queue only when that has grown, or a deadline has come near."""
 
-    def __init__(self, gate: SloGate, frontier: Frontier, manager: KVCacheManager) -> None:
+    def __init__(
+        self, gate: SloGate, frontier: Frontier, manager: KVCacheManager, deferred: set[Request]
+    ) -> None:
+        """vLLM keeps in `deferred` the requests that it tried, and could not start yet."""
         self._gate, self._frontier, self._manager = gate, frontier, manager
+        self._deferred = deferred
         self.wake_at_ms = -inf
 
     def on_queued(self) -> None:
@@ -31,22 +37,33 @@ class Pauser:
             self.wake_at_ms = inf
             return None
         gate, heavy = self._gate, self._gate.heavy_users(waiting)
-        contenders = gate.contenders(gate.needs(waiting, now_ms), heavy, now_ms)
+        needs = gate.needs(waiting, now_ms)
+        contenders, requests = (
+            gate.contenders(needs, heavy, now_ms),
+            {r.request_id: r for r in needs},
+        )
         urgent = gate.policy.urgent(contenders)
         retry_ms = min((URGENT_SHARE / 2 * c.allowed_ms for c in urgent), default=inf)
         self.wake_at_ms = now_ms + min(retry_ms, gate.policy.next_urgent_ms(contenders))
+        urgent = [c for c in urgent if not self._is_stuck(requests[c.request_id], now_ms)]
         if (wanted := self._first_without_room(urgent, usable)) is None:
             return None
 
-        priority = next(iter(waiting)).priority
-        able = {r.request_id: r for r in running if r.priority >= priority and _can_resume(r)}
+        taker = requests[wanted.request_id]
+        able = {r.request_id: r for r in running if r.priority == taker.priority and _can_resume(r)}
         yielding = set() if wanted.is_heavy else heavy
         for decoder in pause_order(self._decoder(r, yielding, now_ms) for r in able.values()):
             request = able[decoder.request_id]
-            room = gate.room(usable + self._num_own_blocks(request), without=request)
+            room = gate.room(usable + self._num_freed_blocks(request, taker), without=request)
             if gate.policy.fits(wanted, room) and decoder.is_cheap(self._resume_ms(request)):
+                gate.paces.of(taker).given_room_ms = now_ms
                 return request
         return None
+
+    def _is_stuck(self, request: Request, now_ms: float) -> bool:
+        """It was given room a moment ago, and waits for something else: the disk, or a grammar."""
+        pace = self._gate.paces.of(request)
+        return request in self._deferred and now_ms < pace.given_room_ms + pace.allowed_ms
 
     def _first_without_room(self, urgent: list[Contender], usable: int) -> Contender | None:
         """Its size includes that of those before it."""
@@ -72,9 +89,16 @@ class Pauser:
     def _resume_ms(self, request: Request) -> float:
         return self._frontier.cost()(request.num_tokens, self._frontier.kept_prefix(request))
 
-    def _num_own_blocks(self, request: Request) -> int:
+    def _num_freed_blocks(self, request: Request, taker: Request) -> int:
+        """Those that it alone holds, but for the taker's prefix, which the taker counts on."""
         groups = self._manager.get_blocks(request.request_id).blocks
-        return sum(block.ref_cnt == 1 and not block.is_null for group in groups for block in group)
+        wanted = set(taker.block_hashes)
+
+        def is_wanted(block: KVCacheBlock) -> bool:
+            return block.block_hash is not None and get_block_hash(block.block_hash) in wanted
+
+        own = ([b for b in group if b.ref_cnt == 1 and not b.is_null] for group in groups)
+        return sum(len(list(dropwhile(is_wanted, blocks))) for blocks in own)
 
 
 def _can_resume(request: Request) -> bool:

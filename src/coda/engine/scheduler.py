@@ -219,7 +219,7 @@ class CodaScheduler(Scheduler):
         self._observer = Observer(self.guard.observed, frontier) if observe else None
         self._prefetch = self.pauser = None
         if policy.pause and isinstance(self.gate, SloGate) and self.tiers and not observe:
-            self.pauser = Pauser(self.gate, frontier, self.kv_cache_manager)
+            self.pauser = Pauser(self.gate, frontier, self.kv_cache_manager, self.deferred_waiting)
         if policy.prefetch and self.tiers and not observe:
             self._prefetch = Prefetch(self.connector, self.tiers, frontier)
 

@@ -75,7 +75,7 @@ class SloGate:
                 if (not paces.of(r).is_late if r.num_output_tokens else paces.due_ms(r) >= now_ms)
             )
             waiting = [
-                *nsmallest(half, waiting, key=lambda r: paces.of(r).since_ms),
+                *nsmallest(half, waiting, key=lambda r: min(paces.of(r).since_ms, paces.due_ms(r))),
                 *nsmallest(half, in_time, key=paces.due_ms),
             ]
         return {request: self._frontier.num_blocks_needed(request) for request in waiting}

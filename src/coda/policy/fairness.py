@@ -8,8 +8,8 @@ FACTOR, SLACK = 2, 1
 
 
 def heavy_users(users: Iterable[str]) -> set[str]:
-    """`users` has one entry for each request that runs or waits."""
-    counts = Counter(users)
+    """`users` has one entry for each request that runs or waits; it is empty if not known."""
+    counts = Counter(filter(None, users))
     total, num_others = counts.total(), len(counts) - 1
     return {
         user

@@ -90,7 +90,7 @@ class SloFirst:
     ) -> Contender | None:
         """`held` of the `room` is kept for sessions that are about to return."""
         waiting = self._without_yielding(waiting)
-        if overdue := self._overdue(waiting):  # Memory is saved up for the oldest.
+        if overdue := self._overdue(waiting):  # Memory is saved up for the furthest behind.
             return overdue[0] if self.fits(overdue[0], room) else None
         on_time = [c for c in waiting if not c.is_late]
         if fitting := [c for c in on_time if c.fits(room)]:
@@ -139,7 +139,7 @@ class SloFirst:
 
     def _overdue(self, waiting: Sequence[Contender]) -> list[Contender]:
         overdue = (c for c in waiting if self._until_overdue_ms(c) <= 0)
-        return sorted(overdue, key=lambda c: -c.wait_ms)
+        return sorted(overdue, key=_until_last_ms)
 
     def _until_overdue_ms(self, c: Contender) -> float:
         return min(self.patience_ms(c) - c.wait_ms, MAX_PATIENCE_MS + c.slack_ms)
