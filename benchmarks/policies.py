@@ -110,6 +110,8 @@ def ablation(args):
         "pauses": {"pause": False},
         "holds": {"hold_ms": 0},
         "headroom": {"headroom": 0},
+        "pauses and holds": {"pause": False, "hold_ms": 0},
+        "pauses and headroom": {"pause": False, "headroom": 0},
         "patience beyond 20 s": {"patience": 0},
         "the context's cost": {"prefill_cost": PrefillCost.TOKENS},
         "session-aware tiers, prefetch": {"reclaim": Reclaim.TOOL_AWARE, "prefetch": False},
