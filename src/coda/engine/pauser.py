@@ -38,10 +38,8 @@ class Pauser:
             return None
         gate, heavy = self._gate, self._gate.heavy_users(waiting)
         needs = gate.needs(waiting, now_ms)
-        contenders, requests = (
-            gate.contenders(needs, heavy, now_ms),
-            {r.request_id: r for r in needs},
-        )
+        requests = {r.request_id: r for r in needs}
+        contenders = gate.contenders(needs, heavy, now_ms)
         urgent = gate.policy.urgent(contenders)
         retry_ms = min((URGENT_SHARE / 2 * c.allowed_ms for c in urgent), default=inf)
         self.wake_at_ms = now_ms + min(retry_ms, gate.policy.next_urgent_ms(contenders))
@@ -52,9 +50,10 @@ class Pauser:
         taker = requests[wanted.request_id]
         able = {r.request_id: r for r in running if r.priority == taker.priority and _can_resume(r)}
         yielding = set() if wanted.is_heavy else heavy
+        hashes = set(taker.block_hashes)
         for decoder in pause_order(self._decoder(r, yielding, now_ms) for r in able.values()):
             request = able[decoder.request_id]
-            room = gate.room(usable + self._num_freed_blocks(request, taker), without=request)
+            room = gate.room(usable + self._num_freed_blocks(request, hashes), without=request)
             if gate.policy.fits(wanted, room) and decoder.is_cheap(self._resume_ms(request)):
                 gate.paces.of(taker).given_room_ms = now_ms
                 return request
@@ -89,10 +88,9 @@ class Pauser:
     def _resume_ms(self, request: Request) -> float:
         return self._frontier.cost()(request.num_tokens, self._frontier.kept_prefix(request))
 
-    def _num_freed_blocks(self, request: Request, taker: Request) -> int:
-        """Those that it alone holds, but for the taker's prefix, which the taker counts on."""
+    def _num_freed_blocks(self, request: Request, wanted: set[bytes]) -> int:
+        """Those that it alone holds, but for a prefix in `wanted`: the taker counts on that."""
         groups = self._manager.get_blocks(request.request_id).blocks
-        wanted = set(taker.block_hashes)
 
         def is_wanted(block: KVCacheBlock) -> bool:
             return block.block_hash is not None and get_block_hash(block.block_hash) in wanted

@@ -133,7 +133,8 @@ class SloFirst:
 
     def _without_yielding(self, waiting: Sequence[Contender]) -> Sequence[Contender]:
         """A heavy user's requests step back for another's that is on time or overdue."""
-        if any(not c.is_heavy and (not c.is_late or self._overdue([c])) for c in waiting):
+        light = (c for c in waiting if not c.is_heavy)
+        if any(not c.is_late or self._until_overdue_ms(c) <= 0 for c in light):
             return [c for c in waiting if not c.is_heavy or _until_last_ms(c) <= 0]
         return waiting
 
