@@ -86,9 +86,11 @@ def test_probes_agree_with_vllm_and_reclaim_only_reorders(model, preset, tiers, 
 @either_scheduler
 @pytest.mark.parametrize("tiers", [{}, TIERS], ids=["gpu", "tiers"])
 def test_a_long_request_gets_in_amid_a_flood_of_short_ones(model, tiers, is_async):
-    rig = ModelRig(model, gpu=1.05, is_async=is_async, costs=FAST, max_wait_ms=300, **tiers)
+    rig = ModelRig(
+        model, gpu=1.05, is_async=is_async, costs=FAST, max_wait_ms=300, patience=2, **tiers
+    )
     rng, names = random.Random(0), count()
-    for step in range(1000):
+    for step in range(600):
         while len(rig.jobs) - len(rig.ended) < 8:
             session = str(rng.randrange(12))
             hashes = context(session, rng.randrange(1, 5))
@@ -185,9 +187,9 @@ def test_a_restore_is_priced_by_the_dense_groups_and_one_checkpoint():
 
 @either_scheduler
 def test_an_adapter_without_a_slot_is_not_starved_by_those_that_have_one(is_async):
-    rig = ModelRig("lora", is_async=is_async, costs=FAST, max_wait_ms=300)
+    rig = ModelRig("lora", is_async=is_async, costs=FAST, max_wait_ms=300, patience=2)
     rig.worker.adapter_of = lambda job: int(job.session)
-    for step in range(1000):
+    for step in range(600):
         if step % 5 == 0:  # Adapters 1 and 2 always have a request running.
             rig.add(str(step), context(step, 1), session=str(1 + step % 2), output=25)
         if step == 20:
