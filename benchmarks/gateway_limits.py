@@ -10,7 +10,7 @@ import random
 import resource
 import time
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +19,25 @@ import uvloop
 from benchmarks import gateway_rig as rig
 from coda.gateway.placement import Placement, WorkerState
 from coda.policy.routing import Router
+from coda.settings import Routing
 from coda.wire import Residency, Snapshot
 
 MEMORY_CAP_BYTES = 2**30
 
 
-def decision_us(min_load: int, max_load: int, num_workers: int = 256) -> np.ndarray:
+def decision_us(
+    routing: Routing, min_load: int, max_load: int, num_workers: int = 256
+) -> np.ndarray:
     """For a new session. Equal loads are the worst case: every worker's lengths are compared."""
     rng, samples = random.Random(0), []
-    books = Placement([WorkerState() for _ in range(num_workers)], Router())
+    books = Placement([WorkerState() for _ in range(num_workers)], Router(routing))
     for number, worker in enumerate(books.workers):
         num_decoders = rng.randint(min_load, max_load)
         snapshot = Snapshot(
             boot_id="",
             sequence=0,
             num_running=num_decoders,
+            room_tokens=number * 1000,
             decode_lengths=[int(2 ** rng.uniform(12, 17)) for _ in range(num_decoders)],
             sessions={f"{number}-{i}": Residency(9) for i in range(256)},
         )
@@ -87,9 +91,11 @@ def peak_rss_mb(server: rig.Server) -> float:
 
 
 def main() -> None:
-    for loads in ((56, 64), (64, 64)):
-        p50, p99 = decision_us(*loads)
-        print(f"A decision over 256 workers, loads {loads}: p50 {p50:.0f} us, p99 {p99:.0f} us")
+    for routing, loads in product(
+        (Routing.SESSION_MEMORY, Routing.SESSION_LENGTH), ((56, 64), (64, 64))
+    ):
+        p50, p99 = decision_us(routing, *loads)
+        print(f"{routing} over 256 workers, loads {loads}: p50 {p50:.0f} us, p99 {p99:.0f} us")
     bomb = gzip.compress(b" " * 2**24) * 64
     requests = {
         "nothing": None,
