@@ -5,6 +5,7 @@ import inspect
 import pickle
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import coda
@@ -17,11 +18,6 @@ TRACE = Path(__file__).resolve().parents[2] / "shared/traces/agent-rounds.jsonl.
 SEEDS = (0, 1, 2)
 REFERENCE = Load(
     agents=16, scale=0.6, max_context=131_072, max_gap_s=300, warmup_s=600, duration_s=2400
-)
-
-_SOURCES = (
-    "bench/metrics.py bench/workload.py costs/*.py engine/*.py engine/tiers/*.py "
-    "engine/virtual/*.py gateway/placement.py policy/*.py sim/run.py sim/conversation.py"
 )
 
 
@@ -44,15 +40,19 @@ def real_sessions(path=TRACE):
     return read_trace([path]).sessions
 
 
+def sources(package):
+    """Every file of the package. A list of only the simulated ones would fall behind the code."""
+    files = (file for file in package.rglob("*") if "__pycache__" not in file.parts)
+    return sorted(file for file in files if file.is_file())
+
+
 def results(sessions, cases, run=simulate):
     """`run(sessions, case)` for each case. Answers are kept under `$CODA_HOME/simulations`.
 
     They are keyed by the inputs, by the simulated code and by the file that defines `run`.
     """
-    root = Path(coda.__file__).parent
-    files = sorted(file for pattern in _SOURCES.split() for file in root.glob(pattern))
-    common = hashlib.sha256(repr((sessions, run.__name__)).encode())
-    for file in [*files, Path(inspect.getfile(run))]:
+    common = hashlib.sha256(repr((sessions, run.__name__, version("vllm"))).encode())
+    for file in [*sources(Path(coda.__file__).parent), Path(inspect.getfile(run))]:
         common.update(file.read_bytes())
     folder = home() / "simulations"
     folder.mkdir(parents=True, exist_ok=True)
