@@ -19,8 +19,8 @@ import time
 import urllib.request
 from pathlib import Path
 
-from benchmarks import tiny_model
-from benchmarks.servers import running
+from testkit import tiny_model
+from testkit.servers import running
 
 ROOT = Path(__file__).resolve().parents[1]
 UV = shutil.which("uv") or str(Path(sys.executable).with_name("uv"))

@@ -20,12 +20,12 @@ from playwright.async_api import async_playwright
 
 from coda import wire
 from coda.bench.workload import Load, Workload
+from coda.engine.control.waits import Waits
 from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
-from coda.engine.waits import Waits
 from coda.gateway.config import GatewayConfig
-from coda.gateway.files import ListFile
+from coda.gateway.net.files import ListFile
 from coda.gateway.server import serve
 from coda.settings import PRESETS
 from coda.sim import setups

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from hypothesis import settings
 
-from benchmarks import tiny_model as tiny
 from coda.settings import PRESETS, WorkerSettings
+from testkit import tiny_model as tiny
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -57,7 +57,7 @@ def start_engine():
     def start(model, *flags, policy=PRESETS["coda"], dram=0, disk=None, disk_bytes=0, profile=None):
         from vllm.distributed import cleanup_dist_env_and_memory
 
-        from coda.engine import launch, profiler
+        from coda.engine.start import launch, profiler
         from coda.fleet import shared_memory
 
         with ExitStack() as stack:

@@ -13,9 +13,9 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.servers import CODA, START_TIMEOUT_S
-from benchmarks.tiny_model import kv_bytes_per_token
-from coda.engine.launch import STOCK
+from coda.engine.start.launch import STOCK
+from testkit.servers import CODA, START_TIMEOUT_S
+from testkit.tiny_model import kv_bytes_per_token
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 from coda import plugin
 from coda.cli.main import app
-from coda.engine import additions, launch, versions
+from coda.engine.compat import versions
+from coda.engine.start import additions, launch
 from coda.errors import UserError
 from coda.fleet import shared_memory
 from coda.settings import PRESETS, Attention
@@ -31,7 +32,7 @@ def parsed(model, *flags):
 def engine_of(model, *flags):
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from coda.engine.profiler import in_process_engine
+    from coda.engine.start.profiler import in_process_engine
 
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(os, "environ", os.environ.copy())

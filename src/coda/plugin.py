@@ -11,13 +11,14 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from coda.engine import additions, versions
+from coda.engine.compat import versions
 from coda.engine.log import logger
+from coda.engine.start import additions
 from coda.errors import UserError
 from coda.fleet import shared_memory
 
 _PARTS = {
-    "Front": ("coda.engine.front:WorkerFront", "coda.engine.keys:KeyCheck"),
+    "Front": ("coda.engine.control.front:WorkerFront", "coda.engine.control.keys:KeyCheck"),
     "DramOrder": (
         "coda.engine.tiers.dram:DramOrder",
         "vllm.v1.kv_offload.cpu.policies.lru:LRUCachePolicy",

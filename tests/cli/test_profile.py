@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.servers import CODA
-from benchmarks.tiny_model import kv_bytes_per_token
 from coda.costs import profile as profiles
-from coda.engine import launch
-from coda.engine.state_costs import state_costs
+from coda.engine.admission.state_costs import state_costs
+from coda.engine.start import launch
 from coda.errors import UserError
 from coda.settings import WorkerSettings
+from testkit.servers import CODA
+from testkit.tiny_model import kv_bytes_per_token
 
 pytestmark = pytest.mark.live
 FLAGS = ["--block-size=32", "--max-model-len=2048", "--kv-cache-memory-bytes=64000000"]

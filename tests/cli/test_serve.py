@@ -16,11 +16,11 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.servers import CODA, running
-from benchmarks.tiny_model import kv_bytes_per_token
-from coda.engine.models import CPU_DEFAULT
+from coda.engine.start.models import CPU_DEFAULT
 from coda.fleet.devices import gpus
 from coda.wire import WORKER_KEY_VARIABLE
+from testkit.servers import CODA, running
+from testkit.tiny_model import kv_bytes_per_token
 from tests.engine.live import tokens
 
 pytestmark = pytest.mark.live

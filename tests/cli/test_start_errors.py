@@ -10,8 +10,8 @@ import threading
 
 import pytest
 
-from benchmarks.servers import CODA
 from coda.fleet.local import failure_cause
+from testkit.servers import CODA
 
 
 def refusal(*words, command=CODA, **environment):

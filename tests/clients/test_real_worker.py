@@ -3,8 +3,8 @@
 import aiohttp
 import pytest
 
-from benchmarks.servers import CODA, running
-from coda.engine.models import CPU_DEFAULT
+from coda.engine.start.models import CPU_DEFAULT
+from testkit.servers import CODA, running
 from tests.clients.agents import AGENTS, KEY, next_turn, run_agent
 from tests.gateway.answers import CHAT, MESSAGES, RESPONSES
 from tests.gateway.mocks import MockWorker, rig_of

@@ -9,7 +9,8 @@ import typer
 import yaml
 
 from coda.cli.main import app
-from coda.engine import launch, versions
+from coda.engine.compat import versions
+from coda.engine.start import launch
 from coda.settings import parse_size
 from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
 from tests.gateway.mocks import rig_of

@@ -7,11 +7,11 @@ from math import inf, nan
 
 import pytest
 
-from benchmarks.servers import CODA
 from coda.doctor import installation, outputs
 from coda.doctor.outputs import Step, difference
 from coda.doctor.report import Findings
-from coda.engine import seams, versions
+from coda.engine.compat import seams, versions
+from testkit.servers import CODA
 
 FLIP_WHAT_IS_READ_FROM_DISK = """
 import sys

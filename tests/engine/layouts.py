@@ -26,7 +26,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.outputs import DraftTokenIds
 
-from coda.engine import launch
+from coda.engine.start import launch
 from coda.engine.virtual import worker as virtual
 from coda.engine.virtual.config import _SHAPE
 from coda.policy.admission import Prefix

@@ -11,7 +11,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
-from coda.engine.adapters import Adapters
+from coda.engine.kv.adapters import Adapters
 
 
 @contextmanager

@@ -16,8 +16,9 @@ from vllm.v1.engine.core import EngineCore
 
 from coda import wire
 from coda.cli.main import app as coda
-from coda.engine import additions, front, telemetry
 from coda.engine.attention import planner
+from coda.engine.control import front, telemetry
+from coda.engine.start import additions
 from coda.errors import UserError
 from tests.cli.test_serve import call
 from tests.engine.rig import Rig

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from coda.cli.engine_flags import named_model
-from coda.engine import launch, models
-from coda.engine.additions import SCHEDULER, read_settings
+from coda.engine.start import launch, models
+from coda.engine.start.additions import SCHEDULER, read_settings
 from coda.errors import UserError
 from coda.settings import PRESETS, WorkerSettings
 

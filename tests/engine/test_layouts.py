@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 from coda.costs.curve import Curve
-from coda.engine.hybrid import RECHECKS
+from coda.engine.admission.hybrid import RECHECKS
 from coda.policy.admission import Prefix
 from tests.engine.layouts import MODELS, ModelRig
 from tests.engine.rig import BLOCK, context

@@ -8,11 +8,11 @@ import pytest
 import torch
 from vllm import SamplingParams
 
-from benchmarks.tiny_model import kv_bytes_per_token
-from coda.engine.models import CPU_DEFAULT
+from coda.engine.start.models import CPU_DEFAULT
 from coda.engine.tiers.disk import FOLDER, HEADER_BYTES
 from coda.policy.pausing import Decoder
 from coda.settings import PRESETS
+from testkit.tiny_model import kv_bytes_per_token
 from tests.engine.live import forget, run, scheduler_of, token_ids, tokens
 
 pytestmark = pytest.mark.live
@@ -174,7 +174,7 @@ class TestDiskTier:
 
 
 def test_the_disk_is_reused_only_by_the_same_model_and_layout(start_engine, tmp_path):
-    from benchmarks import tiny_model
+    from testkit import tiny_model
 
     def cached_tokens(*flags):
         tiers = {"dram": 4 * MIB, "disk": tmp_path / "disk", "disk_bytes": 64 * MIB}
@@ -190,7 +190,7 @@ def test_the_disk_is_reused_only_by_the_same_model_and_layout(start_engine, tmp_
 
 
 def test_chunks_of_several_blocks_are_restored_right(start_engine, tmp_path):
-    from benchmarks import tiny_model
+    from testkit import tiny_model
 
     model = str(tiny_model.write(tmp_path, max_tokens=40_000))
     flags = "--block-size=32", f"--kv-cache-memory-bytes={48 * MIB}", "--max-num-seqs=4"

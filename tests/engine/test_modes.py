@@ -11,20 +11,20 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.structured_output import StructuredOutputManager
 
 from coda import wire
-from coda.engine import switching
-from coda.engine.frontier import Frontier
-from coda.engine.observer import Observer
-from coda.engine.pauser import Pauser
-from coda.engine.prefetch import Prefetch
-from coda.engine.reclaim import BlockReclaim
-from coda.engine.residency import Residency
+from coda.engine.admission.frontier import Frontier
+from coda.engine.admission.observer import Observer
+from coda.engine.admission.pauser import Pauser
+from coda.engine.admission.prefetch import Prefetch
+from coda.engine.admission.residency import Residency
+from coda.engine.admission.slo_gate import SloGate
+from coda.engine.control import switching
+from coda.engine.control.waits import Waits
+from coda.engine.kv.reclaim import BlockReclaim
+from coda.engine.kv.sessions import Sessions
 from coda.engine.scheduler import CodaScheduler
-from coda.engine.sessions import Sessions
-from coda.engine.slo_gate import SloGate
 from coda.engine.tiers.secondary import DiskTier
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual import worker as virtual
-from coda.engine.waits import Waits
 from coda.policy.idle import IdlePredictor
 from coda.policy.reclaim import Ownership
 from coda.policy.slo_first import SloFirst

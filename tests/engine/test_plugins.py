@@ -7,7 +7,8 @@ from importlib.metadata import EntryPoint, distribution
 import pytest
 from vllm import platforms
 
-from coda.engine import launch, plugins
+from coda.engine import plugins
+from coda.engine.start import launch
 from coda.errors import UserError
 from coda.settings import WorkerSettings
 

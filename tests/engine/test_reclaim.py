@@ -5,10 +5,10 @@ import random
 import pytest
 from vllm.v1.core.block_pool import BlockPool
 
-from coda.engine import sessions as sessions_module
 from coda.engine.guard import Guard
-from coda.engine.reclaim import BlockReclaim
-from coda.engine.sessions import MAX_SESSIONS, Sessions
+from coda.engine.kv import sessions as sessions_module
+from coda.engine.kv.reclaim import BlockReclaim
+from coda.engine.kv.sessions import MAX_SESSIONS, Sessions
 from coda.settings import Reclaim
 from tests.engine.rig import Rig, context
 from tests.engine.test_admission import random_rounds

@@ -6,7 +6,7 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from coda.engine.waits import MAX_REPORTED, REPEAT_MS, Waits
+from coda.engine.control.waits import MAX_REPORTED, REPEAT_MS, Waits
 from tests.engine.rig import BLOCK, Rig, context
 from tests.engine.test_slo_first import FAST
 

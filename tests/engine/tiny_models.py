@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from benchmarks import tiny_model
+from testkit import tiny_model
 
 SHAPE = {
     "vocab_size": tiny_model.VOCABULARY,

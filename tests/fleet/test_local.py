@@ -5,8 +5,8 @@ import sys
 
 import psutil
 
-from benchmarks.ray_nodes import alive, family
 from coda.fleet import shared_memory
+from testkit.ray_nodes import alive, family
 
 DEAF_WORKER = """
 import signal, subprocess, time

@@ -17,10 +17,10 @@ import aiohttp
 import psutil
 import pytest
 
-from benchmarks import ray_nodes
-from benchmarks.ray_faults import ANSWERED, RETRYABLE, ask
-from benchmarks.servers import CODA, running
+from benchmarks.live.ray_faults import ANSWERED, RETRYABLE, ask
 from coda.fleet import FLEET_PATH
+from testkit import ray_nodes
+from testkit.servers import CODA, running
 
 pytestmark = pytest.mark.slow
 STAND_IN = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import socket
 
-from coda.gateway.accept import accepting
+from coda.gateway.net.accept import accepting
 
 
 async def test_a_burst_of_connections_is_accepted_in_a_few_turns_of_the_loop():

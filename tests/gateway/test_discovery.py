@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from coda.errors import UserError
-from coda.gateway import discovery
-from coda.gateway.files import ListFile
-from coda.gateway.link import parse_address
+from coda.gateway.net.files import ListFile
+from coda.gateway.net.link import parse_address
+from coda.gateway.workers import discovery
 from tests.gateway.mocks import gateway_before, running, until
 
 

@@ -4,9 +4,9 @@ import pytest
 from aiohttp import web
 
 from coda.errors import UserError
-from coda.gateway.access import Access, Users
 from coda.gateway.config import GatewayConfig
-from coda.gateway.files import MAX_FILE_BYTES, ListFile
+from coda.gateway.net.files import MAX_FILE_BYTES, ListFile
+from coda.gateway.request.access import Access, Users
 from tests.gateway.mocks import rig_of, until
 
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from yarl import URL
 
 from coda.gateway.config import MIB, Limits
-from coda.gateway.fields import inspect
-from coda.gateway.identity import identify
-from coda.gateway.protocols import ApiError
+from coda.gateway.request.fields import inspect
+from coda.gateway.request.identity import identify
+from coda.gateway.request.protocols import ApiError
 from tests.gateway.answers import APIS, CHAT, MESSAGES
 from tests.gateway.mocks import (
     conversation,

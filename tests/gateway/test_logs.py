@@ -7,9 +7,9 @@ import re
 import pytest
 
 from coda.gateway.config import Limits
-from coda.gateway.events import Observer
-from coda.gateway.files import ListFile
-from coda.gateway.logs import JsonFormatter
+from coda.gateway.net.files import ListFile
+from coda.gateway.reporting.events import Observer
+from coda.gateway.reporting.logs import JsonFormatter
 from tests.gateway.answers import APIS, CHAT, RESPONSES, Turn
 from tests.gateway.mocks import (
     MockWorker,

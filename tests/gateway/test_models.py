@@ -6,7 +6,7 @@ import json
 import pytest
 
 from coda.errors import UserError
-from coda.gateway.catalog import parse_alias
+from coda.gateway.workers.catalog import parse_alias
 from tests.gateway.answers import APIS, CHAT, MESSAGES
 from tests.gateway.mocks import (
     MockWorker,

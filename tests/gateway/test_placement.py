@@ -2,7 +2,7 @@
 
 import pytest
 
-from coda.gateway.placement import Placement, WorkerState
+from coda.gateway.workers.placement import Placement, WorkerState
 from coda.policy.routing import Reason, Router
 from coda.settings import Routing
 from coda.wire import Residency, Snapshot

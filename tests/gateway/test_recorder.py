@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from coda.errors import UserError
-from coda.gateway.recorder import Recorder, open_trace
+from coda.gateway.reporting.recorder import Recorder, open_trace
 from coda.traces.read import read_trace
 from tests.gateway.answers import APIS, CHAT, Turn
 from tests.gateway.mocks import conversation, rig_of
@@ -56,8 +56,8 @@ def test_other_file_is_never_appended_to(tmp_path):
 
 
 async def test_full_disk_stops_the_recording_and_nothing_else(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr("coda.gateway.recorder.open_trace", lambda _: FULL.open("wb", 0))
-    monkeypatch.setattr("coda.gateway.recorder._FLUSH_INTERVAL_S", 0.001)
+    monkeypatch.setattr("coda.gateway.reporting.recorder.open_trace", lambda _: FULL.open("wb", 0))
+    monkeypatch.setattr("coda.gateway.reporting.recorder._FLUSH_INTERVAL_S", 0.001)
     async with rig_of(1, record=tmp_path / "trace") as rig:
         for _ in range(5):
             await rig.round()

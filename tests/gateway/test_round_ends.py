@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coda import wire
-from coda.gateway.protocols import Protocol
-from coda.gateway.replies import EventSplitter, Reply
+from coda.gateway.request.protocols import Protocol
+from coda.gateway.request.replies import EventSplitter, Reply
 from tests.gateway.answers import (
     APIS,
     CHAT,

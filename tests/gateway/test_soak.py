@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from benchmarks import soak
-from benchmarks.soak_checks import MAX_GROWTH_MB, judge, memory_mb
+from benchmarks.gateway import soak
+from benchmarks.gateway.soak_checks import MAX_GROWTH_MB, judge, memory_mb
 from tests.gateway.answers import DONE, chat_chunk
 
 ERROR = b'data: {"error": {"message": "The worker closed the connection."}}\n\n'

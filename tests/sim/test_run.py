@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import paper_runs
+from benchmarks.simulated import paper_runs
 from coda.bench.metrics import Slo
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError

@@ -49,7 +49,7 @@ def doctor(
     from coda.doctor import installation
     from coda.doctor.comparison import Comparison, Subject
     from coda.doctor.report import Findings
-    from coda.engine import own_flags
+    from coda.engine.start import own_flags
     from coda.fleet import devices, local
 
     switches.apply(policy)
@@ -97,7 +97,7 @@ def _tier_flags(tiers: TierFlags, own: dict[str, Any], has_gpu: bool) -> Iterato
     """Every tier that can work. The disk's is a scratch folder, so a real one is left alone."""
     import tempfile
 
-    from coda.engine.additions import tier_obstacle
+    from coda.engine.start.additions import tier_obstacle
     from coda.fleet.local import log_folder
 
     dram_bytes, disk_bytes = tiers.sizes(has_gpu=has_gpu)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from coda.cli import load
-from coda.engine import models, own_flags
+from coda.engine.start import models, own_flags
 from coda.errors import UserError
 from coda.settings import (
     DEFAULT_PRESET,
@@ -165,7 +165,7 @@ def choose_model(
     arguments: list[str] | None, *, has_gpu: bool, any_vllm: bool = False
 ) -> tuple[str, list[str]]:
     """The model, or the default one, and the flags for vLLM."""
-    from coda.engine import versions
+    from coda.engine.compat import versions
 
     if (mismatch := versions.mismatch()) and not any_vllm:
         raise UserError(f"{mismatch}. Install vllm=={versions.TESTED_VLLM}.")

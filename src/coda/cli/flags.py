@@ -29,7 +29,7 @@ def flags(
     import json
     import shlex
 
-    from coda.engine import additions, own_flags
+    from coda.engine.start import additions, own_flags
 
     own = own_flags.read(arguments or ())
     if own.get("scheduler_cls"):

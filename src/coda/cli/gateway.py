@@ -85,8 +85,8 @@ class GatewayFlags:
 
     def config(self, preset_routing: Routing, slo: SloFlags | None = None) -> GatewayConfig:
         """As yet without workers."""
-        from coda.gateway.catalog import parse_alias
-        from coda.gateway.files import ListFile
+        from coda.gateway.net.files import ListFile
+        from coda.gateway.workers.catalog import parse_alias
 
         max_body_bytes = parse_size(self.max_body_size)
         if max_body_bytes < 1:
@@ -117,7 +117,7 @@ class GatewayFlags:
     def start_logging(self, level: int) -> None:
         import logging
 
-        from coda.gateway.logs import log_as_json
+        from coda.gateway.reporting.logs import log_as_json
 
         if self.log_format is LogFormat.JSON:
             log_as_json(level)
@@ -154,7 +154,7 @@ def gateway(
     """Route agents to running workers: Coda's, or unmodified vLLM servers."""
     import logging
 
-    from coda.gateway.files import ListFile
+    from coda.gateway.net.files import ListFile
     from coda.gateway.process import run
 
     if not (worker or worker_dns or worker_file):

@@ -39,7 +39,7 @@ def profile(
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Starting {model}", file=sys.stderr)
 
-    from coda.engine import launch, profiler
+    from coda.engine.start import launch, profiler
 
     with ExitStack() as stack:
         try:

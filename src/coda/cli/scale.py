@@ -35,7 +35,7 @@ def _ask(url: str, number: int | None) -> dict[str, Any]:
     import urllib.error
     import urllib.request
 
-    from coda.gateway.access import check_key
+    from coda.gateway.request.access import check_key
 
     if not url.startswith(("http://", "https://")):
         raise UserError(f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")

@@ -19,7 +19,7 @@ from coda.cli.engine_flags import (
 )
 from coda.cli.gateway import GatewayFlags, LogFormat
 from coda.cli.groups import with_groups
-from coda.engine.models import CPU_DEFAULT
+from coda.engine.start.models import CPU_DEFAULT
 from coda.errors import UserError
 from coda.fleet import MAX_WORKERS
 from coda.settings import parse_size
@@ -89,7 +89,7 @@ def serve(
     from contextlib import nullcontext
 
     from coda.fleet import host, ray_start
-    from coda.gateway.access import bind
+    from coda.gateway.request.access import bind
 
     key = secrets.token_urlsafe(32)
     config = replace(front.config(switches.apply(chosen.policy).routing, slo), worker_key=key)

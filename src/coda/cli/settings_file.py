@@ -129,7 +129,7 @@ def _warn_of_unknown_variables(known: set[str]) -> None:
 def _read(path: Path, known: set[str]) -> _File:
     import tomllib
 
-    from coda.gateway.files import read_bytes
+    from coda.gateway.net.files import read_bytes
 
     try:
         table = tomllib.loads(read_bytes(path, "--settings").decode("utf-8-sig"))
@@ -196,7 +196,7 @@ def _as_typed(value: object, option: _Option, place: str) -> bool | str | list[s
 
 
 def _key(value: object, place: str) -> str:
-    from coda.gateway.access import check_key
+    from coda.gateway.request.access import check_key
 
     if not isinstance(value, str):
         raise UserError(f"{place} must be a string.")

@@ -25,8 +25,9 @@ def worker(
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
     from coda.costs import profile as profiles
-    from coda.engine import launch, versions
+    from coda.engine.compat import versions
     from coda.engine.log import logger
+    from coda.engine.start import launch
     from coda.fleet import devices, local, shared_memory
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):

@@ -13,7 +13,7 @@ from coda.doctor import outputs
 from coda.doctor.outputs import Answer, difference
 from coda.doctor.report import Findings
 from coda.doctor.server import Server, serving
-from coda.engine.launch import STOCK
+from coda.engine.start.launch import STOCK
 from coda.errors import UserError
 
 EXACT = 1e-3

@@ -8,7 +8,7 @@ from contextlib import suppress
 from importlib import metadata
 
 from coda.doctor.report import Findings
-from coda.engine import versions
+from coda.engine.compat import versions
 
 
 def check_versions(findings: Findings, *, has_gpu: bool) -> bool:
@@ -29,7 +29,7 @@ def check_versions(findings: Findings, *, has_gpu: bool) -> bool:
 
 def check_seams(findings: Findings) -> None:
     """In a process of its own, which an import may well bring down."""
-    command = [sys.executable, "-m", "coda.engine.seams"]
+    command = [sys.executable, "-m", "coda.engine.compat.seams"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     lines = [line for line in done.stdout.splitlines() if line.startswith('{"')]
     if done.returncode or not lines:

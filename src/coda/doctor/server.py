@@ -15,7 +15,7 @@ from prometheus_client.samples import Sample
 
 from coda import wire
 from coda.doctor.outputs import OUTPUT_TOKENS, TOP_TOKENS, Answer, Step
-from coda.engine import own_flags
+from coda.engine.start import own_flags
 from coda.errors import UserError
 from coda.fleet.devices import Share
 from coda.fleet.local import LocalWorker

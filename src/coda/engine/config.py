@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
 
 from coda.costs import profile as profiles
 from coda.costs.profile import Profile
-from coda.engine.additions import read_settings
+from coda.engine.start.additions import read_settings
 from coda.errors import UserError
 from coda.settings import Policy, WorkerSettings, home
 

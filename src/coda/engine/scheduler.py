@@ -18,26 +18,26 @@ from vllm.v1.request import Request
 
 from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
-from coda.engine import telemetry
-from coda.engine.adapters import adapter_slots
-from coda.engine.admission import Gate, gate
-from coda.engine.admission_queue import Chosen, top_priority
+from coda.engine.admission.frontier import Frontier, Pricing
+from coda.engine.admission.gates import Gate, gate
+from coda.engine.admission.hybrid import residency_of
+from coda.engine.admission.observer import Observer
+from coda.engine.admission.pauser import Pauser
+from coda.engine.admission.prefetch import Prefetch
+from coda.engine.admission.queue import Chosen, top_priority
+from coda.engine.admission.residency import Residency
+from coda.engine.admission.slo_gate import Batch, SloGate
+from coda.engine.admission.state_costs import state_costs
 from coda.engine.config import load_profile, worker_settings
-from coda.engine.frontier import Frontier, Pricing
+from coda.engine.control import telemetry
+from coda.engine.control.waits import Waits
 from coda.engine.guard import Guard
-from coda.engine.hybrid import residency_of
-from coda.engine.layout import Layout
+from coda.engine.kv.adapters import adapter_slots
+from coda.engine.kv.layout import Layout
+from coda.engine.kv.reclaim import BlockReclaim
+from coda.engine.kv.sessions import Sessions
 from coda.engine.log import logger
-from coda.engine.observer import Observer
-from coda.engine.pauser import Pauser
-from coda.engine.prefetch import Prefetch
-from coda.engine.reclaim import BlockReclaim
-from coda.engine.residency import Residency
-from coda.engine.sessions import Sessions
-from coda.engine.slo_gate import Batch, SloGate
-from coda.engine.state_costs import state_costs
 from coda.engine.tiers.stack import Tiers
-from coda.engine.waits import Waits
 from coda.errors import UserError
 from coda.policy.admission import FRONTIER
 from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 
 from coda.fleet import FLEET_PATH, MAX_WORKERS
-from coda.gateway.access import Access, Caller
-from coda.gateway.protocols import ApiError
+from coda.gateway.request.access import Access, Caller
+from coda.gateway.request.protocols import ApiError
 from coda.gateway.server import Gateway
 
 _MAX_BODY_BYTES = 1024

@@ -10,16 +10,16 @@ import msgspec
 from aiohttp import web
 
 from coda import wire
-from coda.gateway.access import Caller
-from coda.gateway.body import Body
-from coda.gateway.catalog import ANY_MODEL, Model
-from coda.gateway.events import Round
-from coda.gateway.fields import inspect
-from coda.gateway.identity import identify
-from coda.gateway.pool import Pool
-from coda.gateway.protocols import ApiError, Endpoint, Protocol
-from coda.gateway.stored import StoredResponses
-from coda.gateway.worker import Worker
+from coda.gateway.reporting.events import Round
+from coda.gateway.request.access import Caller
+from coda.gateway.request.body import Body
+from coda.gateway.request.fields import inspect
+from coda.gateway.request.identity import identify
+from coda.gateway.request.protocols import ApiError, Endpoint, Protocol
+from coda.gateway.workers.catalog import ANY_MODEL, Model
+from coda.gateway.workers.pool import Pool
+from coda.gateway.workers.stored import StoredResponses
+from coda.gateway.workers.worker import Worker
 
 REQUEST_ID_HEADER = "X-Request-Id"
 # vLLM copies the id into its log and its answers.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from coda.settings import Policy, Routing
 
 if TYPE_CHECKING:
-    from coda.gateway.files import ListFile
+    from coda.gateway.net.files import ListFile
 
 MIB = 2**20
 

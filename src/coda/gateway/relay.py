@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from coda.gateway.calls import REQUEST_ID_HEADER, Call
-from coda.gateway.catalog import Catalog
 from coda.gateway.config import Limits, Timing
-from coda.gateway.events import Observers
-from coda.gateway.link import ConnectError, Connection, LinkError
-from coda.gateway.metrics import Metrics
-from coda.gateway.placement import Placement, Ticket
-from coda.gateway.protocols import SSE_COMMENT, ApiError, Protocol, WorkerRefusal
-from coda.gateway.recorder import Recorder
-from coda.gateway.replies import EventSplitter, Reply
-from coda.gateway.stored import Stored, StoredResponses
-from coda.gateway.worker import Worker
+from coda.gateway.net.link import ConnectError, Connection, LinkError
+from coda.gateway.reporting.events import Observers
+from coda.gateway.reporting.metrics import Metrics
+from coda.gateway.reporting.recorder import Recorder
+from coda.gateway.request.protocols import SSE_COMMENT, ApiError, Protocol, WorkerRefusal
+from coda.gateway.request.replies import EventSplitter, Reply
+from coda.gateway.workers.catalog import Catalog
+from coda.gateway.workers.placement import Placement, Ticket
+from coda.gateway.workers.stored import Stored, StoredResponses
+from coda.gateway.workers.worker import Worker
 
 MAX_DELIVERIES = 2
 """A request that kills its worker must not go on to kill them all."""

@@ -12,18 +12,20 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 import msgspec
 from aiohttp import web
 
-from coda.gateway import metrics
-from coda.gateway.accept import accepting
-from coda.gateway.access import Access, Caller, Users, bind, check_key, listen
-from coda.gateway.body import Body, BodyBudget
 from coda.gateway.calls import REQUEST_ID_HEADER, prepare_call, request_id_of
 from coda.gateway.config import GatewayConfig
 from coda.gateway.dashboard import routes as dashboard
-from coda.gateway.discovery import Discovery
-from coda.gateway.events import CLIENT_LEFT, Observers, log_failure, spawn
-from coda.gateway.logs import RoundLog
-from coda.gateway.pool import Pool
-from coda.gateway.protocols import (
+from coda.gateway.net.accept import accepting
+from coda.gateway.net.tls import Certificate, trusting
+from coda.gateway.relay import Relay, Shared
+from coda.gateway.reporting import metrics
+from coda.gateway.reporting.events import CLIENT_LEFT, Observers, log_failure, spawn
+from coda.gateway.reporting.logs import RoundLog
+from coda.gateway.reporting.recorder import Recorder, recording
+from coda.gateway.reporting.scores import Scores
+from coda.gateway.request.access import Access, Caller, Users, bind, check_key, listen
+from coda.gateway.request.body import Body, BodyBudget
+from coda.gateway.request.protocols import (
     CANCEL_RESPONSE,
     ENDPOINTS,
     RETRIEVE_RESPONSE,
@@ -32,11 +34,9 @@ from coda.gateway.protocols import (
     Endpoint,
     Protocol,
 )
-from coda.gateway.recorder import Recorder, recording
-from coda.gateway.relay import Relay, Shared
-from coda.gateway.scores import Scores
-from coda.gateway.stored import StoredResponses
-from coda.gateway.tls import Certificate, trusting
+from coda.gateway.workers.discovery import Discovery
+from coda.gateway.workers.pool import Pool
+from coda.gateway.workers.stored import StoredResponses
 
 logger = logging.getLogger(__name__)
 # aiohttp reports a malformed request by quoting it, and so perhaps a prompt.

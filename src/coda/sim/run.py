@@ -14,7 +14,7 @@ from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import Timing
-from coda.gateway.placement import Placement, Ticket, WorkerState
+from coda.gateway.workers.placement import Placement, Ticket, WorkerState
 from coda.policy.routing import Decision, Router
 from coda.settings import Policy
 from coda.sim import setups

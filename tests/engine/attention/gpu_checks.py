@@ -16,11 +16,13 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.utils import AttentionGroup
 
-from benchmarks import attention, attention_variants, tiny_model
+from benchmarks.attention import decode as attention
+from benchmarks.attention import variants as attention_variants
 from coda.engine.attention import gpu
 from coda.engine.attention.planner import BALANCED, WHOLE, Division, steps_by_plan
 from coda.engine.attention.profiler import Rig
 from coda.kernels.geometry import Geometry
+from testkit import tiny_model
 from tests.engine.attention.profiles import always_splitting, configure
 from tests.kernels.cases import make_case
 from tests.kernels.triton_process import DEVICE

@@ -3,7 +3,7 @@
 import contextlib
 
 from coda import wire
-from coda.gateway.files import ListFile
+from coda.gateway.net.files import ListFile
 from tests.gateway.answers import CHAT, RESPONSES, Turn
 from tests.gateway.mocks import MockWorker, conversation, rig_of
 

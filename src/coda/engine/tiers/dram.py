@@ -6,7 +6,7 @@ from vllm.v1.kv_offload.base import ReqContext
 from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
 from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 
-from coda.engine.sessions import Sessions
+from coda.engine.kv.sessions import Sessions
 from coda.engine.tiers.peers import SlotTable
 from coda.policy.reclaim import Ownership
 

@@ -14,7 +14,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 from coda.costs.setup import Capacity
-from coda.engine import launch
+from coda.engine.start import launch
 from coda.errors import UserError
 from coda.policy.admission import FRONTIER
 from coda.settings import Admission, Policy, WorkerSettings

@@ -16,8 +16,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Setup
 from coda.costs.state import StateCosts
+from coda.engine.control.telemetry import Telemetry
 from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
-from coda.engine.telemetry import Telemetry
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual.clock import Link
 from coda.engine.virtual.config import engine_config

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, count
 
 from coda import wire
-from coda.gateway.events import Observer, Round
-from coda.gateway.worker import Worker
+from coda.gateway.reporting.events import Observer, Round
+from coda.gateway.workers.worker import Worker
 
 MAX_ENDED = 10_000
 

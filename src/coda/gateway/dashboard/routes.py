@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from coda.gateway.access import Access, Caller
 from coda.gateway.dashboard import views
 from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
 from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
-from coda.gateway.protocols import ApiError
+from coda.gateway.request.access import Access, Caller
+from coda.gateway.request.protocols import ApiError
 
 if TYPE_CHECKING:
     from coda.gateway.server import Gateway

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from coda.gateway.scores import Scores, Tally
-from coda.gateway.worker import Worker
+from coda.gateway.reporting.scores import Scores, Tally
+from coda.gateway.workers.worker import Worker
 
 SAMPLE_S = 5
 HISTORY_S = 3600

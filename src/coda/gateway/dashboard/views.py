@@ -8,8 +8,8 @@ from typing import Any
 from coda import wire
 from coda.gateway.dashboard.journal import Entry
 from coda.gateway.dashboard.trends import Trends
-from coda.gateway.scores import meets_slo
-from coda.gateway.worker import Worker
+from coda.gateway.reporting.scores import meets_slo
+from coda.gateway.workers.worker import Worker
 from coda.settings import Policy
 
 MAX_SESSIONS = 24

@@ -1,0 +1,1 @@
+"""Presents the scheduler's queue to the admission policies, and carries out their decisions."""

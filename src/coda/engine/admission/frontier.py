@@ -1,0 +1,102 @@
+"""The waiting requests as a policy sees them: what fits, and what each would cost."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from vllm.v1.request import Request
+
+from coda.costs.state import StateCosts
+from coda.engine.admission.residency import LastSeen, Residency
+from coda.engine.tiers.stack import Tiers
+from coda.policy.admission import Candidate, Prefix, StateCost
+
+NEVER_FITS = 1 << 40
+"""The need of a request that no amount of free memory would let in."""
+
+
+class Pricing(NamedTuple):
+    costs: StateCosts
+    with_context: bool
+
+
+def waited_ms(request: Request, now_ms: float) -> float:
+    return max(0.0, now_ms - float(request.arrival_time) * 1e3)
+
+
+class Frontier:
+    """Every method is read-only towards vLLM."""
+
+    def __init__(
+        self,
+        residency: Residency,
+        tiers: Tiers | None,
+        block_size: int,
+        pricing: Pricing,
+        has_slot: Callable[[Request], bool] | None = None,
+    ) -> None:
+        """`has_slot` says whether a request's LoRA adapter could run now."""
+        self._residency, self._tiers, self._has_slot = residency, tiers, has_slot
+        self._block_size, self._pricing = block_size, pricing
+        self._seen: dict[str, LastSeen] = {}
+
+    def add(self, request_id: str) -> None:
+        self._seen[request_id] = LastSeen()
+
+    def remove(self, request_id: str) -> None:
+        self._seen.pop(request_id, None)
+
+    def prefix(self, request: Request) -> Prefix:
+        seen = self._seen[request.request_id]
+        seen.prefix = self._residency.locate(
+            request.block_hashes, request.get_max_cache_hit_length(), seen.prefix
+        )
+        return seen.prefix
+
+    def usable_prefix(self, request: Request) -> Prefix:
+        """Without a part on disk that the request is to recompute."""
+        prefix, disk = self.prefix(request), self._tiers and self._tiers.disk
+        if prefix.disk and disk and disk.is_declined(request.request_id):
+            return prefix._replace(disk=0)
+        return prefix
+
+    def kept_prefix(self, request: Request) -> Prefix:
+        """What a running request would find, had the blocks that it alone holds been evicted."""
+        return self._residency.locate_kept(request.block_hashes, request.get_max_cache_hit_length())
+
+    def num_blocks_needed(self, request: Request) -> int:
+        """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
+        if self._has_slot and not self._has_slot(request):
+            return NEVER_FITS
+        return self._residency.num_blocks_needed(request, self._seen[request.request_id])
+
+    def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
+        return self._residency.num_blocks_to_resume(hashes)
+
+    def whole_blocks(self, num_tokens: int) -> int:
+        return num_tokens - num_tokens % self._block_size
+
+    def cost(self) -> StateCost:
+        """Equation 1, behind the transfers that are queued now. A checkpoint travels with them."""
+        (costs, with_context), tiers = self._pricing, self._tiers
+        if tiers is None:
+            return StateCost(costs, 0, with_context)
+        return StateCost(
+            costs,
+            tiers.bytes_per_token,
+            with_context,
+            restore_queue_ms=costs.restore(tiers.queued_restore_bytes + tiers.checkpoint_bytes),
+            load_queue_ms=costs.load(tiers.queued_load_bytes + tiers.checkpoint_bytes),
+        )
+
+    def candidates(self, requests: Iterable[Request], now_ms: float) -> dict[str, Candidate]:
+        cost, candidates = self.cost(), {}
+        for request in requests:
+            request_id, num_tokens = request.request_id, request.num_tokens
+            prefix = self.usable_prefix(request)
+            candidates[request_id] = Candidate(
+                request_id,
+                wait_ms=waited_ms(request, now_ms),
+                cost_ms=cost(num_tokens, prefix),
+                num_new_blocks=-((prefix.gpu - num_tokens) // self._block_size),
+            )
+        return candidates

@@ -1,0 +1,127 @@
+"""Puts the waiting requests before the SLO-first policy."""
+
+from collections.abc import Callable, Collection, Iterable
+from heapq import nsmallest
+from itertools import chain
+from math import inf
+from typing import NamedTuple
+
+from vllm.v1.request import Request
+
+from coda.costs.decode import DecodeCosts
+from coda.engine.admission.frontier import Frontier, waited_ms
+from coda.engine.admission.paces import Paces
+from coda.engine.kv.sessions import Sessions
+from coda.policy.admission import FRONTIER
+from coda.policy.fairness import heavy_users
+from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
+from coda.settings import Policy
+from coda.wire import user_of
+
+
+class Batch(NamedTuple):
+    """What an admitted request would decode with."""
+
+    costs: DecodeCosts | None
+    """Known only from a profile."""
+    requests: Callable[[], Iterable[Request]]
+    tokens_per_hash: int
+
+
+class SloGate:
+    def __init__(
+        self, settings: Policy, frontier: Frontier, sessions: Sessions, batch: Batch
+    ) -> None:
+        self._batch = batch
+        self._settings, self._frontier, self._sessions = settings, frontier, sessions
+        self.policy = SloFirst(settings.max_wait_ms, settings.patience, settings.headroom)
+        self.paces = Paces(settings)
+        self.wake_at_ms = inf
+
+    def start_step(self, now_ms: float) -> None:
+        self.wake_at_ms = inf
+        self.paces.note_first_tokens(now_ms)
+
+    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+        needs = self.needs(waiting, now_ms)
+        if min(needs.values()) > usable:
+            return None
+        contenders = self.contenders(needs, self.heavy_users(waiting), now_ms)
+        held, hold_ends_ms = self._held(now_ms)
+        running_tokens = sum(request.num_tokens for request in self._batch.requests())
+        if choice := self.policy.choose(contenders, self.room(usable), held, running_tokens):
+            return choice.request_id
+        self.wake_at_ms = min(hold_ends_ms, now_ms + self.policy.next_change_ms(contenders))
+        return None
+
+    def on_admitted(self, request: Request, now_ms: float) -> None:
+        self.paces.on_admitted(request)
+        if not request.num_preemptions:
+            self.policy.observe(waited_ms(request, now_ms), request.num_tokens)
+
+    def on_preempted(self, request: Request, now_ms: float) -> None:
+        self.paces.on_preempted(request, now_ms)
+
+    def forget(self, request_id: str) -> None:
+        self.paces.forget(request_id)
+
+    def needs(self, waiting: Collection[Request], now_ms: float) -> dict[Request, int]:
+        """The requests that a decision inspects, and the blocks that each would take."""
+        if len(waiting) > FRONTIER:
+            paces, half = self.paces, FRONTIER // 2
+            in_time = (
+                r
+                for r in waiting
+                if (not paces.of(r).is_late if r.num_output_tokens else paces.due_ms(r) >= now_ms)
+            )
+            waiting = [
+                *nsmallest(half, waiting, key=lambda r: min(paces.of(r).since_ms, paces.due_ms(r))),
+                *nsmallest(half, in_time, key=paces.due_ms),
+            ]
+        return {request: self._frontier.num_blocks_needed(request) for request in waiting}
+
+    def heavy_users(self, waiting: Iterable[Request]) -> set[str]:
+        requests = chain(waiting, self._batch.requests()) if self._settings.fair_users else ()
+        return heavy_users(user_of(request.session_id) for request in requests)
+
+    def contenders(
+        self, needs: dict[Request, int], heavy: set[str], now_ms: float
+    ) -> list[Contender]:
+        contenders, cost = [], self._frontier.cost()
+        for request, num_blocks in needs.items():
+            pace, num_tokens = self.paces.of(request), request.num_tokens
+            slack_ms = self.paces.due_ms(request) - now_ms
+            if slack_ms >= 0 and not pace.is_late:  # The others are behind at any cost.
+                slack_ms -= cost(num_tokens, self._frontier.usable_prefix(request))
+            contenders.append(
+                Contender(
+                    request.request_id,
+                    max(0.0, now_ms - pace.since_ms),
+                    num_tokens,
+                    num_blocks,
+                    pace.allowed_ms,
+                    slack_ms,
+                    pace.is_late if request.num_output_tokens else slack_ms < 0,
+                    bool(heavy) and user_of(request.session_id) in heavy,
+                )
+            )
+        return contenders
+
+    def room(self, usable: int, without: Request | None = None) -> Room:
+        costs, settings = self._batch.costs, self._settings
+        if not (costs and settings.bound_step):
+            return Room(usable)
+        lengths = [r.num_tokens for r in self._batch.requests() if r is not without]
+        return Room(usable, spare_context(costs, lengths, settings.slo_tbt_ms))
+
+    def _held(self, now_ms: float) -> tuple[Room, float]:
+        """The room that sessions in their first moments of a tool call will want back, and when
+        the first of these holds ends. A hold pins nothing: it only keeps late requests out.
+        """
+        blocks, tokens, ends_ms, hold_ms = 0, 0, inf, self._settings.hold_ms
+        for session in self._sessions.idle_since(now_ms - hold_ms):
+            if session.tools != ():  # A person takes longer.
+                blocks += self._frontier.num_blocks_to_resume(session.block_hashes)
+                tokens += len(session.block_hashes) * self._batch.tokens_per_hash
+                ends_ms = min(ends_ms, session.since_ms + hold_ms)
+        return Room(blocks, tokens), ends_ms

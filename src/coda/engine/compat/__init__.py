@@ -1,0 +1,1 @@
+"""What depends on the release of vLLM: versions, patches and uses of its private parts."""

@@ -1,0 +1,1 @@
+"""What a worker offers the gateway and its operator: routes, keys, telemetry and switching."""

@@ -1,0 +1,1 @@
+"""Starting vLLM with Coda: flags, model defaults and profiling."""

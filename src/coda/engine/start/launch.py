@@ -1,0 +1,156 @@
+"""Starts official vLLM with Coda's parts named in its configuration."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from coda import wire
+from coda.engine import plugins
+from coda.engine.log import logger
+from coda.engine.start import additions, models, own_flags
+from coda.engine.start.additions import TierSizes
+from coda.errors import UserError
+from coda.settings import Attention, WorkerSettings, format_size
+
+__all__ = ["TierSizes", "arguments", "become_stock", "serve", "transfer_config"]
+
+LOOPBACK = "127.0.0.1"
+STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+
+
+def serve(
+    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+) -> None:
+    args = arguments(model, flags, settings, tiers)
+    _say_where(own_flags.read(flags))
+    if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
+        disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
+        logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
+    elif not (tiers.dram_bytes or args.kv_transfer_config or args.kv_offloading_size):
+        logger.info("There is no DRAM tier: KV that leaves the GPU is recomputed. See --dram.")
+    if not args.tool_call_parser:
+        logger.warning(
+            "No tool parser is known for this model. Agents need "
+            "--enable-auto-tool-choice --tool-call-parser NAME."
+        )
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+
+    command = ServeSubcommand()
+    command.validate(args)
+    command.cmd(args)
+
+
+def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
+    """Turn this process into `vllm serve`, by nothing but its command line. The address, the key
+    and the tool parser stay what they would have been: the gateway and the agents rely on them.
+    """
+    own, command = own_flags.read(flags), [*STOCK, *([model] if model else []), *flags]
+    _say_where(own)
+    command += [] if "host" in own else [f"--host={LOOPBACK}"]
+    if os.environ.get(wire.WORKER_KEY_VARIABLE):
+        command.append(f"--middleware={additions.FRONT}")
+    for name, value in _parsers(model or "", own).items():
+        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.execv(sys.executable, command)
+
+
+def arguments(
+    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+) -> Namespace:
+    """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    from vllm import envs
+    from vllm.config import KVTransferConfig
+    from vllm.platforms import current_platform
+
+    if current_platform.is_unspecified() and plugins.CPU_PLUGIN not in (envs.VLLM_PLUGINS or ()):
+        if envs.VLLM_PLUGINS is None:
+            raise UserError("vLLM cannot use this host's GPU. Check the driver with nvidia-smi.")
+        raise UserError(
+            f"vLLM finds no GPU, and VLLM_PLUGINS leaves out Coda's CPU platform. "
+            f"Add {plugins.CPU_PLUGIN} to it."
+        )
+    args, own = _parse(model, flags), own_flags.read(flags)
+    if envs.VLLM_USE_RUST_FRONTEND or args.grpc:
+        raise UserError(
+            "Coda needs vLLM's Python HTTP server: no --grpc or VLLM_USE_RUST_FRONTEND."
+        )
+    key, api_keys = os.environ.get(wire.WORKER_KEY_VARIABLE), args.api_key or [envs.VLLM_API_KEY]
+    if key and any(api_keys) and key not in api_keys:
+        raise UserError(
+            f"No request can bear both {wire.WORKER_KEY_VARIABLE} and another --api-key. "
+            "Make them equal, or drop one."
+        )
+    if "cache_aware_admission_threshold" in own:
+        threshold = args.cache_aware_admission_threshold
+        settings = replace(
+            settings, policy=replace(settings.policy, cache_aware_threshold=threshold)
+        )
+
+    added = additions.additions(own | vars(args), settings, tiers)
+    args.middleware = [*args.middleware, added.pop("middleware")]
+    if not current_platform.is_cuda():  # Each other platform names its own.
+        added.pop("worker_cls", None)
+    if "additional_config" in added:
+        added["additional_config"] = _Extra(added["additional_config"])
+    if "kv_transfer_config" in added:
+        added["kv_transfer_config"] = KVTransferConfig(**added["kv_transfer_config"])
+    vars(args).update(added | _parsers(args.model, vars(args)), host=args.host or LOOPBACK)
+    return args
+
+
+def transfer_config(tiers: TierSizes) -> Any:
+    from vllm.config import KVTransferConfig
+
+    return KVTransferConfig(**additions.transfer_fields(tiers))
+
+
+class _Extra(dict[str, Any]):
+    """`additional_config`, with only Coda's attention in the key of vLLM's compile cache."""
+
+    def compile_factors(self) -> dict[str, Any]:
+        plan = additions.read_settings(self["coda"]).policy.attention
+        return {**self, "coda": plan is not Attention.WHOLE and plan.value}
+
+
+def _say_where(own: Mapping[str, Any]) -> None:
+    if "host" not in own and "uds" not in own:
+        logger.info("Listening on %s only. --host 0.0.0.0 listens as `vllm serve` does.", LOOPBACK)
+
+
+def _parsers(model: str, own: Mapping[str, Any]) -> dict[str, Any]:
+    if own.get("tool_call_parser") or not (known := models.parsers(model)):
+        return {}
+    chosen = {"enable_auto_tool_choice": True, "tool_call_parser": known.tools}
+    if known.reasoning and not own.get("reasoning_parser"):
+        chosen["reasoning_parser"] = known.reasoning
+    return chosen
+
+
+def _parse(model: str | None, flags: Sequence[str]) -> Namespace:
+    """With no `model`, it is a word among the flags, or else the default."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.entrypoints.common.startup import cli_env_setup
+    from vllm.platforms import current_platform
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    class Parser(FlexibleArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise UserError(f"vLLM refuses these flags: {message}. See `vllm serve --help`.")
+
+    cli_env_setup()
+    parser = Parser()
+    ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
+    default = models.default(has_gpu=not current_platform.is_cpu())
+    try:
+        args: Namespace = parser.parse_args(["serve", model or default, *flags])
+    except UserError:
+        if model:
+            raise
+        args = parser.parse_args(["serve", *flags])
+    args.model = args.model_tag
+    return args

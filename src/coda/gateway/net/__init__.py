@@ -1,0 +1,1 @@
+"""Sockets, TLS, the HTTP link to a worker, and files that are watched for changes."""

@@ -1,0 +1,122 @@
+"""What the gateway tells those who watch it: the dashboard, the metrics and the log."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+
+from coda import wire
+from coda.gateway.workers.worker import Worker
+from coda.policy.routing import Decision
+
+logger = logging.getLogger(__name__)
+
+CLIENT_LEFT = 499
+
+
+@dataclass(slots=True, eq=False)
+class Round:
+    """One generating request, filled in as it proceeds. Times are from `time.monotonic`.
+
+    `user`, `model` and `tools` are other people's text. Nothing here holds a prompt or an answer.
+    """
+
+    request_id: str
+    user: str
+    user_id: str
+    session: str | None
+    """The key that workers know it by: a digest, never the client's own id."""
+    model: str
+    """As the workers list it, and so from a bounded set. Empty where they list none."""
+    endpoint: str
+    is_stream: bool
+    is_side_call: bool
+    prompt_tokens: int
+    """An estimate, until the worker has reported it."""
+    started_at: float
+    trace_id: str | None = None
+    decision: Decision[Worker] | None = None
+    """The latest attempt's worker, and why it was chosen."""
+    num_attempts: int = 0
+    placed_at: float | None = None
+    first_token_at: float | None = None
+    """Stays None for an unstreamed answer."""
+    response_id: str | None = None
+    ended_at: float | None = None
+    output_tokens: int = 0
+    """Grows while the answer streams."""
+    cached_tokens: int | None = None
+    """None where the worker did not say."""
+    tools: Sequence[str] = ()
+    status: int = CLIENT_LEFT
+    """200 for a finished turn. A stream that broke has its error's status, whatever HTTP said."""
+
+
+class Observer:
+    """Override what you need. Calls come in order, on the event loop: never wait in one."""
+
+    def round_started(self, round_: Round) -> None:
+        """The request has been read and accepted. `round_ended` always follows."""
+
+    def round_placed(self, round_: Round) -> None:
+        """Again for each retry."""
+
+    def round_first_token(self, round_: Round) -> None:
+        """The first generated output. A Responses stream opens earlier, while it still waits."""
+
+    def round_ended(self, round_: Round) -> None:
+        pass
+
+    def request_refused(self, status: int) -> None:
+        """A generating request got 429 or 503 before it could become a round."""
+
+    def snapshot_taken(self, worker: Worker, snapshot: wire.Snapshot) -> None:
+        pass
+
+    def worker_removed(self, worker: Worker) -> None:
+        pass
+
+
+class Observers(list[Observer]):
+    def __init__(self, *observers: Observer) -> None:
+        super().__init__(observers)
+        self._news: list[tuple[str, Round]] = []
+
+    def tell_soon(self, event: str, round_: Round) -> None:
+        """In the loop's next turn. By then, what this turn has written is on its way."""
+        if not self._news:
+            asyncio.get_running_loop().call_soon(self._tell_news)
+        self._news.append((event, round_))
+
+    def _tell_news(self) -> None:
+        news, self._news = self._news, []
+        for event, round_ in news:
+            self.tell(event, round_)
+
+    def tell(self, event: str, *details: object) -> None:
+        """Call the method `event` of each. One that raises is logged and told nothing more."""
+        for observer in tuple(self):
+            try:
+                getattr(observer, event)(*details)
+            except Exception as error:
+                self.remove(observer)
+                log_failure(f"{type(observer).__name__}, now switched off,", error)
+
+
+def spawn(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """A task that nobody awaits, whose failure would otherwise pass unseen."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("%r has stopped.", work, exc_info=error)
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(report)
+    return task
+
+
+def log_failure(what: str, error: Exception) -> None:
+    # The exception's message is left out: it might quote a request.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s failed with %s:\n%s", what, type(error).__name__, frames)

@@ -1,0 +1,176 @@
+"""How well requests are served, counted once for the metrics and the dashboard.
+
+All but the causes of waiting is timed by the gateway, so stock workers and Coda's are measured
+alike.
+"""
+
+import time
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import add, sub
+from typing import Any
+
+from coda import wire
+from coda.gateway.reporting.events import CLIENT_LEFT, Observer, Round
+from coda.gateway.workers.worker import Worker
+from coda.settings import Policy
+
+TTFT_BOUNDS_S = tuple(
+    step * 10**power / 1000
+    for power in range(5)
+    for step in (10, 12.5, 16, 20, 25, 32, 40, 50, 64, 80)
+)
+"""From 10 ms to 800 s. A quantile read from these is off by less than one step of 28%."""
+WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
+
+
+def meets_slo(round_: Round, slo: Policy, now: float) -> bool | None:
+    """None while it is too early to say, and for ever if the client erred or left in good time."""
+    status, first = round_.status, round_.first_token_at
+    if round_.ended_at is not None:
+        if status >= 500 or status == 429:
+            return False
+        if status not in (200, CLIENT_LEFT):
+            return None
+        now = round_.ended_at
+    is_complete = round_.ended_at is not None and status == 200
+    due = round_.started_at + slo.ttft_ms(round_.prompt_tokens) / 1000
+    decode_s = slo.slo_tbt_ms / 1000 * max(round_.output_tokens - 1, 0)
+    if not round_.is_stream:  # Its first token cannot be seen, so the two allowances are added up.
+        return now <= due + decode_s if is_complete else None
+    if (now if first is None else first) > due:
+        return False
+    if round_.ended_at is None:
+        return None
+    if first is not None and now - first > max(decode_s, slo.slo_tbt_ms / 1000):
+        return False
+    return True if is_complete else None
+
+
+@dataclass(slots=True)
+class Tally:
+    """Counts that only grow. The difference of two is the tally of the time between them."""
+
+    num_met: int = 0
+    num_missed: int = 0
+    output_tokens: int = 0
+    ttft_sum_s: float = 0
+    ttft_counts: list[int] = field(default_factory=lambda: [0] * (len(TTFT_BOUNDS_S) + 1))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return self._combine(add, other)
+
+    def __sub__(self, earlier: "Tally") -> "Tally":
+        return self._combine(sub, earlier)
+
+    def copy(self) -> "Tally":
+        return self + Tally()
+
+    def _combine(self, operate: Callable[[Any, Any], Any], other: "Tally") -> "Tally":
+        return Tally(
+            operate(self.num_met, other.num_met),
+            operate(self.num_missed, other.num_missed),
+            operate(self.output_tokens, other.output_tokens),
+            operate(self.ttft_sum_s, other.ttft_sum_s),
+            list(map(operate, self.ttft_counts, other.ttft_counts)),
+        )
+
+    def ttft_s(self, quantile: float) -> float | None:
+        rank, lower = quantile * sum(self.ttft_counts), 0.0
+        if not rank:
+            return None
+        for upper, count in zip(TTFT_BOUNDS_S, self.ttft_counts, strict=False):
+            if count >= rank:
+                return lower + (upper - lower) * rank / count
+            rank, lower = rank - count, upper
+        return lower
+
+
+@dataclass(slots=True)
+class WorkerScores:
+    tally: Tally = field(default_factory=Tally)
+    waited_s: dict[str, float] = field(default_factory=lambda: dict.fromkeys(WAIT_CAUSES, 0.0))
+    counted_waits: set[str] = field(default_factory=set)
+    """Those of the last snapshot, which the next one may repeat."""
+
+
+@dataclass(slots=True)
+class _Open:
+    charged: tuple[Tally, ...]
+    """The fleet's, and that of the first worker tried: a retry's delay is that worker's doing."""
+    producing: tuple[Tally, ...]
+    output_tokens: int = 0
+    is_judged: bool = False
+
+
+class Scores(Observer):
+    def __init__(self, slo: Policy) -> None:
+        self.slo = slo
+        self.fleet = Tally()
+        self._workers: dict[Worker, WorkerScores] = {}
+        self._open: dict[Round, _Open] = {}
+
+    def of(self, worker: Worker) -> WorkerScores:
+        """For a worker that is in the pool."""
+        if worker not in self._workers:
+            self._workers[worker] = WorkerScores()
+        return self._workers[worker]
+
+    def catch_up(self) -> None:
+        """Count what open requests have done. One that starves misses now, not when it ends."""
+        now = time.monotonic()
+        for round_, entry in self._open.items():
+            self._count(round_, entry, now)
+
+    def longest_wait_s(self) -> float:
+        """Of the streams that have no token yet."""
+        waiting = (r for r in self._open if r.is_stream and r.first_token_at is None)
+        now = time.monotonic()
+        return now - next((round_.started_at for round_ in waiting), now)
+
+    def request_refused(self, status: int) -> None:
+        self.fleet.num_missed += 1
+
+    def round_started(self, round_: Round) -> None:
+        self._open[round_] = _Open((self.fleet,), (self.fleet,))
+
+    def round_placed(self, round_: Round) -> None:
+        assert round_.decision
+        entry = self._open[round_]
+        entry.producing = self.fleet, self.of(round_.decision.worker).tally
+        if len(entry.charged) == 1:
+            entry.charged = entry.producing
+
+    def round_first_token(self, round_: Round) -> None:
+        assert round_.first_token_at is not None
+        ttft_s = round_.first_token_at - round_.started_at
+        for tally in self._open[round_].charged:
+            tally.ttft_sum_s += ttft_s
+            tally.ttft_counts[bisect_left(TTFT_BOUNDS_S, ttft_s)] += 1
+
+    def round_ended(self, round_: Round) -> None:
+        self._count(round_, self._open.pop(round_), time.monotonic())
+
+    def snapshot_taken(self, worker: Worker, snapshot: wire.Snapshot) -> None:
+        scores = self.of(worker)
+        ended = {wait.request: wait for wait in snapshot.waits if not wait.cause}
+        for request in ended.keys() - scores.counted_waits:
+            for cause, ms in ended[request].spent_ms.items():
+                if cause in scores.waited_s and ms > 0:
+                    scores.waited_s[cause] += ms / 1000
+        scores.counted_waits = set(ended)
+
+    def worker_removed(self, worker: Worker) -> None:
+        self._workers.pop(worker, None)
+
+    def _count(self, round_: Round, entry: _Open, now: float) -> None:
+        if (num_new := round_.output_tokens - entry.output_tokens) > 0:
+            entry.output_tokens += num_new
+            for tally in entry.producing:
+                tally.output_tokens += num_new
+        if not entry.is_judged and (is_met := meets_slo(round_, self.slo, now)) is not None:
+            entry.is_judged = True
+            for tally in entry.charged:
+                tally.num_met += is_met
+                tally.num_missed += not is_met

@@ -1,0 +1,181 @@
+"""Who may call: API keys, and the address that the gateway listens on."""
+
+import errno
+import hashlib
+import ipaddress
+import logging
+import re
+import socket
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from coda import wire
+from coda.errors import UserError
+from coda.gateway.config import GatewayConfig
+from coda.gateway.net.tls import Certificate
+from coda.gateway.reporting.recorder import open_trace
+from coda.gateway.request.protocols import ApiError
+
+logger = logging.getLogger(__name__)
+
+MAX_NAME_CHARS = 128
+_KEY = re.compile(r"[!-~]+")
+
+
+class Access(Enum):
+    PUBLIC = auto()
+    USER = auto()
+    """A user's key or the administrator's. Where users have no keys, anybody."""
+    ADMIN = auto()
+
+
+class Caller(NamedTuple):
+    id: str
+    """Begins each of the user's session keys. The same on every gateway, and gives no key away."""
+    name: str
+    """As the key file has it, and so any text. Otherwise the id."""
+    is_admin: bool = False
+
+
+ANYONE = Caller("anyone", "anyone")
+
+
+def check_key(key: str, what: str) -> None:
+    if not _KEY.fullmatch(key):
+        raise UserError(f"{what} is empty, or has a space or a character outside ASCII. Mend it.")
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2s(text.encode(errors="surrogateescape")).digest()
+
+
+def _caller(key: str, name: str = "") -> Caller:
+    """Keys that share a name are one user, whose sessions so outlive a change of key."""
+    id_ = _digest(f"name {name}" if name else key)[:8].hex()
+    return Caller(id_, name or id_)
+
+
+class Users:
+    """Keys are looked up by digest, so the time taken says nothing about a key."""
+
+    def __init__(self, config: GatewayConfig) -> None:
+        for key in config.api_keys:
+            check_key(key, "An API key")
+        self._fixed = {_digest(key): _caller(key) for key in config.api_keys}
+        self._admin_digest = None
+        if config.admin_key is not None:
+            check_key(config.admin_key, "The administrator's key")
+            self._admin_digest = _digest(config.admin_key)
+            self._fixed.setdefault(self._admin_digest, _caller(config.admin_key, "admin"))
+        self._needs_key = config.has_keys
+        self._callers, self._file = self._fixed, config.api_key_file
+        if self._file:
+            self._load(self._file.lines)
+
+    async def watch(self, interval_s: float) -> None:
+        def reload(lines: dict[int, str]) -> None:
+            self._load(lines)
+            logger.info("The key file has changed. It now holds %d keys.", len(lines))
+
+        if self._file:
+            await self._file.watch(reload, interval_s)
+
+    def _load(self, lines: dict[int, str]) -> None:
+        """All of the file, or none of it. No message quotes a line."""
+        assert self._file
+        if not lines:
+            raise UserError(f"{self._file.path} holds no key. Write one on each line.")
+        callers: dict[bytes, Caller] = {}
+        for number, line in lines.items():
+            place = f"line {number} of {self._file.path}"
+            key, *rest = line.split(maxsplit=1)
+            check_key(key, f"The key on {place}")
+            # Without the label, a line with the two swapped would let in whoever knows the name.
+            label, _, name = "".join(rest).partition("=")
+            if rest and (label != "user" or not 0 < len(name) <= MAX_NAME_CHARS):
+                raise UserError(
+                    f"Cannot read {place}. Write KEY, or KEY user=NAME "
+                    f"with a name of at most {MAX_NAME_CHARS} characters."
+                )
+            caller = _caller(key, name.strip())
+            if callers.setdefault(_digest(key), caller) != caller:
+                raise UserError(f"The key on {place} is another user's too. Give each their own.")
+        self._callers = self._fixed | callers
+
+    def identify(self, headers: Mapping[str, str], access: Access = Access.USER) -> Caller:
+        if access is Access.ADMIN and self._admin_digest is None:
+            raise ApiError(
+                403, f"This needs an administrator's key. Start with {wire.ADMIN_KEY_VARIABLE} set."
+            )
+        caller = self._find(headers) if self._callers else None
+        if caller is None:
+            if access is Access.PUBLIC or (access is Access.USER and not self._needs_key):
+                return ANYONE
+            raise ApiError(
+                401,
+                "The API key is missing or wrong. Send it as a Bearer token or in x-api-key.",
+                code="invalid_api_key",
+            )
+        if access is Access.ADMIN and not caller.is_admin:
+            raise ApiError(403, "This needs the administrator's key.")
+        return caller
+
+    def _find(self, headers: Mapping[str, str]) -> Caller | None:
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for key in (bearer, headers.get("x-api-key")):
+            if key and (caller := self._callers.get(digest := _digest(key))):
+                return caller._replace(is_admin=True) if digest == self._admin_digest else caller
+        return None
+
+
+def bind(config: GatewayConfig) -> socket.socket:
+    """Take the port, and find the mistakes that need no worker to show.
+
+    Connections are refused until the gateway serves the socket.
+    """
+    if config.record:
+        open_trace(config.record).close()
+    Users(config)
+    if config.tls_cert:
+        Certificate(config.tls_cert, config.tls_key)
+    place = f"{config.host}:{config.port}"
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(
+            config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot listen on {place}: {error}. Check --host.") from None
+    is_public = not ipaddress.ip_address(address[0]).is_loopback
+    if is_public and not config.has_keys and not config.allow_public_without_key:
+        raise UserError(
+            f"Other machines can reach {place}, and no API key is set. "
+            "Pass --api-key or --api-key-file, or else --allow-public-without-key."
+        )
+    sock = socket.socket(family, kind)
+    try:
+        try:
+            sock.bind(address)
+        except OSError:
+            # Reuse passes over a predecessor's closed connections. It comes second because it
+            # also lets another server bind the port for as long as this one is not listening.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            sock.bind(address)
+    except OSError as error:
+        sock.close()
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"{place} is in use. Stop what uses it, or pass --port.") from None
+        raise UserError(
+            f"Cannot listen on {place}: {error.strerror}. Check --host and --port."
+        ) from None
+    return sock
+
+
+def listen(sock: socket.socket, backlog: int) -> None:
+    # Connections inherit this, so that a successor can take the port at once.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        sock.listen(backlog)
+    except OSError:
+        raise UserError("Another server has taken the port. Stop it, or pass --port.") from None

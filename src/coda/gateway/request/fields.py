@@ -1,0 +1,176 @@
+"""The few fields of a request that the gateway reads, and those that a client may not set.
+
+One pass checks the whole body and builds objects only for these, so what a body costs does not
+depend on how many values it packs.
+"""
+
+import re
+from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from coda.gateway.request.protocols import ApiError
+
+BYTES_PER_TOKEN = 4
+MAX_FIELDS = 1024
+MAX_MODEL_BYTES = 1024
+NUM_HEAD_MESSAGES = 32
+
+_ABSENT = Raw()
+_EMPTY = re.compile(rb"(?:null|\[\s*\])?")
+_STEERING = (
+    "session_id",
+    "request_id",
+    "priority",
+    "data_parallel_rank",
+    "kv_hints",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "vllm_xargs",
+)
+_steering_fields = attrgetter(*_STEERING)
+_STEERING_XARGS = ("session_id", "coda", "kv_", "ec_")
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(
+    rb"((?:[^\\]++|\\[^u]|\\u[dD][89abAB]..\\u[dD][c-fC-F]|\\u(?![dD][89a-fA-F]))*+)(\\u....|.*)",
+    re.DOTALL,
+)
+_decode_string = msgspec.json.Decoder(str).decode
+_MAX_LONE_SURROGATES = 1024
+_MAX_COUNTED_BYTES = 2**19
+
+# A list's first elements, as they were sent. msgspec skips those that have no field.
+Head: Any = msgspec.defstruct(
+    "Head", [(f"m{i}", Raw, _ABSENT) for i in range(NUM_HEAD_MESSAGES)], array_like=True, gc=False
+)
+
+
+class Fields(msgspec.Struct, gc=False):
+    """Each `Raw` is a view of the body, and keeps all of it alive."""
+
+    model: Raw = _ABSENT
+    stream: Raw = _ABSENT
+    tools: Raw = _ABSENT
+    system: Raw = _ABSENT
+    instructions: Raw = _ABSENT
+    messages: Head | None = None
+    input: Head | str | None = None
+    prompt: Raw = _ABSENT
+    previous_response_id: str | None = None
+    session_id: Raw = _ABSENT
+    request_id: Raw = _ABSENT
+    priority: Raw = _ABSENT
+    data_parallel_rank: Raw = _ABSENT
+    kv_hints: Raw = _ABSENT
+    kv_transfer_params: Raw = _ABSENT
+    ec_transfer_params: Raw = _ABSENT
+    vllm_xargs: Raw = _ABSENT
+
+    @property
+    def model_name(self) -> str:
+        """Empty where there is none, or where it is no string, which is the worker's to refuse."""
+        if len(self.model) > MAX_MODEL_BYTES:
+            raise ApiError(400, f"The model's name is over {MAX_MODEL_BYTES} bytes.")
+        try:
+            return _decode_string(self.model)
+        except msgspec.DecodeError:
+            return ""
+
+    @property
+    def wants_stream(self) -> bool:
+        return memoryview(self.stream) == b"true"
+
+    @property
+    def has_tools(self) -> bool:
+        return not _EMPTY.fullmatch(self.tools)
+
+    def head(self) -> list[Raw]:
+        """The conversation's first messages."""
+        head = self.messages or self.input
+        if isinstance(head, str):
+            return [Raw(msgspec.json.encode({"role": "user", "content": head}))]
+        return [raw for raw in msgspec.structs.astuple(head) if raw] if head else []
+
+    def estimate_tokens(self, body_bytes: int) -> int:
+        if self.prompt and re.match(rb"[\[\s]+\d", self.prompt):
+            sample = bytes(memoryview(self.prompt)[:_MAX_COUNTED_BYTES])
+            return sample.count(b",") * len(self.prompt) // len(sample) + 1
+        return body_bytes // BYTES_PER_TOKEN + 1
+
+
+_decode_fields = msgspec.json.Decoder(Fields).decode
+
+
+def inspect(
+    body: bytes | bytearray, served_name: Callable[[str], str]
+) -> tuple[Fields, str, bytes | bytearray]:
+    """The body's fields, its model as the workers call it, and the bytes to forward.
+
+    Those are the body itself, unless it tried to steer or named an alias.
+    """
+    try:
+        readable = body
+        try:
+            fields = _decode_fields(body)
+        except msgspec.DecodeError:
+            if not _SURROGATE.search(body):
+                raise
+            readable = _mend_surrogates(body)
+            fields = _decode_fields(readable)
+        requested = fields.model_name
+        model = served_name(requested)
+        if model != requested:
+            body = _rewritten(readable, model=model)
+        elif any(_steering_fields(fields)):
+            body = _rewritten(readable)
+    except RecursionError:
+        raise ApiError(400, "The body's JSON is nested too deeply.") from None
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"The body is not a valid request: {error}.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    return fields, model, body
+
+
+def _mend_surrogates(body: bytes | bytearray) -> bytes:
+    """JavaScript clients that cut a string inside an emoji send half of it; msgspec refuses it."""
+    return _LONE_SURROGATE.sub(
+        lambda match: match[1] + (rb"\ufffd" if len(match[2]) == 6 else match[2]),
+        body,
+        count=_MAX_LONE_SURROGATES,
+    )
+
+
+def _rewritten(body: bytes | bytearray, **changes: str) -> bytes:
+    """Without what steers the engine."""
+    members = _members(body)
+    xargs = members.get("vllm_xargs", _ABSENT)
+    kept: dict[str, object] = {k: v for k, v in members.items() if k not in _STEERING}
+    if not _EMPTY.fullmatch(xargs):
+        harmless = {k: v for k, v in _members(xargs).items() if not k.startswith(_STEERING_XARGS)}
+        if harmless:
+            kept["vllm_xargs"] = harmless
+    return msgspec.json.encode(kept | changes)
+
+
+class _Name:
+    """A key type of our own makes msgspec call back for each key, which lets us count them."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _members(json_object: bytes | bytearray | Raw) -> dict[str, Raw]:
+    numbers = count(1)
+
+    def name(_: type, text: str) -> _Name:
+        if next(numbers) > MAX_FIELDS:
+            raise ValueError(f"An object has more than {MAX_FIELDS} fields")
+        return _Name(text)
+
+    members = msgspec.json.decode(json_object, type=dict[_Name, Raw], dec_hook=name)
+    return {key.text: value for key, value in members.items()}

@@ -1,0 +1,142 @@
+"""Which session a request belongs to, with no help from the client beyond what it sends anyway."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+from msgspec import Raw
+
+from coda import wire
+from coda.gateway.config import MIB
+from coda.gateway.request.fields import Fields
+
+# Most specific first: a sub-agent of Codex has its own thread within its parent's session.
+_SESSION_HEADERS = (
+    "X-Claude-Code-Session-Id",
+    "thread-id",
+    "session-id",
+    "session_id",
+    wire.SESSION_HEADER,
+)
+_CLAUDE_AGENT_HEADER = "x-claude-code-agent-id"
+# Claude Code's first system block changes with every request, and vLLM drops it.
+_CLAUDE_ATTRIBUTION = "x-anthropic-billing-header"
+_MAX_DECODED_BYTES = MIB
+
+
+class Identity(NamedTuple):
+    session: str | None
+    """The key that workers know the session by. It begins with the user's id."""
+    is_side_call: bool = False
+    """A one-off under the session's id, such as a request for a title."""
+
+
+class _Block(msgspec.Struct, gc=False):
+    text: str | None = None
+    content: "str | list[_Block] | None" = None
+
+
+class _Message(msgspec.Struct, gc=False):
+    """What stays the same from round to round: no ids, and no `cache_control`."""
+
+    role: str | None = None
+    type: str | None = None
+    content: str | list[_Block] | None = None
+    output: str | list[_Block] | None = None
+
+    @property
+    def is_from_model(self) -> bool:
+        kind = self.type or ""
+        return self.role == "assistant" or kind == "reasoning" or kind.endswith("_call")
+
+
+_decode_message = msgspec.json.Decoder(_Message).decode
+_decode_content = msgspec.json.Decoder(str | list[_Block] | None).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def identify(
+    user: str,
+    model: str,
+    headers: Mapping[str, str],
+    fields: Fields,
+    is_known: Callable[[str], bool],
+) -> Identity:
+    """A key follows from the request alone, so that all gateways agree on it.
+
+    Models share no KV, and so an agent that uses two of them has a session on each.
+    """
+    seed = xxhash.xxh3_64_intdigest(model.encode())
+    if name := _stated_name(headers, fields):
+        key = wire.session_key(user, xxhash.xxh3_128_hexdigest(name, seed))
+        return Identity(key, wire.TOOLS_HEADER not in headers and _is_one_off(fields))
+    # A conversation is named after its first request. That is not always the part before the
+    # model's first turn: a preamble that many share may hold example turns.
+    fingerprint = None
+    for digest in _request_digests(fields, seed):
+        fingerprint = wire.session_key(user, digest)
+        if is_known(fingerprint):
+            break
+    return Identity(fingerprint)
+
+
+def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
+    for header in _SESSION_HEADERS:
+        if name := headers.get(header):
+            agent = headers.get(_CLAUDE_AGENT_HEADER, "")
+            return f"{name}\n{agent}".encode(errors="surrogateescape")
+    quoted = bytes(fields.session_id)
+    return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
+
+
+def _is_one_off(fields: Fields) -> bool:
+    """An agent's rounds offer tools, and a chat's later rounds quote the model."""
+    if fields.has_tools or not (head := fields.head()):
+        return False
+    return not any(_read(raw).is_from_model for raw in head)
+
+
+def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
+    """A digest of each earlier request that this one may extend, oldest first, then its own."""
+    if not (head := fields.head()):
+        return
+    digest = xxhash.xxh3_128(seed=seed)
+    for raw in (fields.system, fields.instructions):
+        if raw:
+            _add(digest, _read_content(raw))
+    model_has_the_turn = True
+    for raw in head:
+        message = _read(raw)
+        if message.is_from_model and not model_has_the_turn:
+            yield digest.hexdigest()
+        model_has_the_turn = message.is_from_model
+        digest.update(b"\0")
+        _add(digest, message.content or message.output)
+    yield digest.hexdigest()
+
+
+def _read(raw: Raw) -> _Message:
+    try:
+        if len(raw) <= _MAX_DECODED_BYTES:
+            return _decode_message(raw)
+    except _UNREADABLE:
+        pass
+    return _Message(content=xxhash.xxh3_128_hexdigest(memoryview(raw)))
+
+
+def _read_content(raw: Raw) -> str | list[_Block] | None:
+    try:
+        if len(raw) <= _MAX_DECODED_BYTES:
+            return _decode_content(raw)
+    except _UNREADABLE:
+        pass
+    return xxhash.xxh3_128_hexdigest(memoryview(raw))
+
+
+def _add(digest: xxhash.xxh3_128, content: str | list[_Block] | None) -> None:
+    if isinstance(content, list):
+        for block in content:
+            _add(digest, block.text or block.content)
+    elif content and not content.startswith(_CLAUDE_ATTRIBUTION):
+        digest.update(content.encode())

@@ -1,0 +1,167 @@
+"""The set of workers, which can change while the gateway serves."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from coda.errors import UserError
+from coda.gateway.config import GatewayConfig
+from coda.gateway.net.link import Link, parse_address
+from coda.gateway.reporting.events import Observers, log_failure, spawn
+from coda.gateway.workers.catalog import Catalog
+from coda.gateway.workers.monitor import Monitor
+from coda.gateway.workers.placement import Placement
+from coda.gateway.workers.worker import Worker
+from coda.policy.routing import Arrival, Decision, Reason, Router, W
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+
+
+@dataclass(frozen=True)
+class _GuardedRouter(Router):
+    """A request on which the policy fails goes to the least-loaded worker."""
+
+    failures: set[type] = field(default_factory=set)
+
+    def choose(self, workers: Sequence[W], arrival: Arrival[W]) -> Decision[W]:
+        try:
+            return super().choose(workers, arrival)
+        except Exception as error:
+            if type(error) not in self.failures:
+                self.failures.add(type(error))
+                log_failure("The routing policy, for which least load now stands in,", error)
+            return Decision(min(workers, key=lambda w: (w.load, w.turn)), Reason.LOAD)
+
+
+@dataclass(slots=True)
+class _Member:
+    worker: Worker
+    monitor: Monitor
+    monitoring: asyncio.Task[None]
+    leaving: asyncio.Task[None] | None = None
+    leaves_at: float = 0.0
+    is_held: bool = False
+    """Drained by an operator, which outlasts a removal that is called off."""
+
+
+class Pool:
+    """Use it on the gateway's loop. A worker is named by its URL, in any spelling."""
+
+    def __init__(self, config: GatewayConfig, observers: Observers) -> None:
+        self.workers: list[Worker] = []
+        router = _GuardedRouter(config.routing)
+        self.placement = Placement(self.workers, router, config.limits.max_sessions)
+        self.models = Catalog(self.workers, config.aliases)
+        self._config, self._observers = config, observers
+        self._members: dict[str, _Member] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def find(self, url: str) -> Worker | None:
+        try:
+            return self._member(url).worker
+        except KeyError:
+            return None
+
+    def knows_session(self, session: str) -> bool:
+        """The workers' snapshots also tell of sessions that began at another gateway."""
+        return session in self.placement.sessions or any(
+            session in worker.sessions for worker in self.workers
+        )
+
+    def add(self, url: str, server_name: str | None = None) -> Worker:
+        """It serves once a probe passes. A worker that is being removed stays after all.
+
+        `server_name` is the name in its certificate, where the URL holds only its address.
+        """
+        if member := self._members.get(parse_address(url).url):
+            if member.leaving:
+                member.leaving.cancel()
+                member.leaving = None
+                member.worker.set_draining(member.is_held)
+            return member.worker
+        config, timing = self._config, self._config.timing
+        link = Link(url, config.worker_key, timing.health_timeout_s, config.worker_ca, server_name)
+        worker = Worker(link)
+        monitor = Monitor(worker, self.placement, self.models, self._observers, timing)
+        self._members[link.url] = _Member(worker, monitor, self._spawn(monitor.run()))
+        self.workers.append(worker)
+        self.models.refresh()
+        return worker
+
+    async def remove(self, url: str, timeout_s: float | None = None) -> None:
+        """Drain it, then forget it. What is still open after the timeout moves or fails."""
+        if member := self._members.get(parse_address(url).url):
+            await asyncio.wait([self._begin_removal(member, timeout_s)])
+
+    def set(self, urls: Iterable[str], server_names: Mapping[str, str] | None = None) -> None:
+        """Add these, and begin to remove all others."""
+        wanted = {self.add(url, (server_names or {}).get(url)) for url in urls}
+        for member in self._members.values():
+            if member.worker not in wanted:
+                self._begin_removal(member, None)
+
+    def drain(self, url: str) -> None:
+        """Send it nothing new. Its open requests go on, and its sessions move as they return."""
+        member = self._member(url)
+        member.is_held = True
+        member.worker.set_draining(True)
+
+    def undrain(self, url: str) -> None:
+        member = self._member(url)
+        member.is_held = False
+        member.worker.set_draining(member.leaving is not None)
+
+    async def settle(self, timeout_s: float) -> None:
+        """Wait for each worker's first probe and snapshot, which tell where sessions are."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                for member in list(self._members.values()):
+                    await member.monitor.has_looked.wait()
+
+    async def close(self) -> None:
+        """Take every worker out, and so end with an error whatever is still open."""
+        for task in self._tasks:
+            task.cancel()
+        for worker in self.workers:
+            worker.close("was cut off by the gateway's shutdown")
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _member(self, url: str) -> _Member:
+        try:
+            return self._members[parse_address(url).url]
+        except UserError:
+            raise KeyError(url) from None
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _begin_removal(self, member: _Member, timeout_s: float | None) -> asyncio.Task[None]:
+        if timeout_s is None:
+            timeout_s = self._config.timing.drain_timeout_s
+        deadline = time.monotonic() + timeout_s
+        member.leaves_at = min(member.leaves_at, deadline) if member.leaving else deadline
+        member.worker.set_draining(True)
+        member.leaving = member.leaving or self._spawn(self._leave(member))
+        return member.leaving
+
+    async def _leave(self, member: _Member) -> None:
+        worker = member.worker
+        while (worker.tickets or worker.connections) and time.monotonic() < member.leaves_at:
+            await asyncio.sleep(_POLL_S)
+        del self._members[worker.link.url]
+        self.workers.remove(worker)
+        member.monitoring.cancel()
+        worker.close("was removed")
+        self.models.refresh()
+        await asyncio.wait([member.monitoring])  # No snapshot may follow the news.
+        self._observers.tell("worker_removed", worker)
+        logger.info("Worker %s has been removed.", worker.link.url)

@@ -1,0 +1,80 @@
+"""A worker as the gateway holds it: the link, the open requests, and whether it is in service."""
+
+import asyncio
+import logging
+from typing import Any
+
+from coda import wire
+from coda.gateway.net.link import Connection, Link
+from coda.gateway.workers.placement import WorkerState
+
+logger = logging.getLogger(__name__)
+
+_MAX_STRIKES = 3
+
+
+class Worker(WorkerState):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self.available = False
+        """Healthy, and not draining."""
+        self.is_healthy = self.is_draining = False
+        self.fault: str | None = None
+        """Why it is not healthy. It reads on from "it"."""
+        self.link = link
+        self.models: dict[str, dict[str, Any]] = {}
+        """The cards of its `/v1/models`, by name."""
+        self.connections: set[Connection] = set()
+        """Those that carry clients' requests."""
+        self.num_heard = 0
+        """Grows with every piece of a generated answer."""
+        self.num_ejections = 0
+        self.must_prove_itself = False
+        """Its `/health` has misled us: only a generated token brings it back."""
+        self.round_ends: dict[str, wire.RoundEnd] = {}
+        self.has_round_ends = asyncio.Event()
+        self.num_strikes = 0
+
+    def admit(self) -> None:
+        if not self.is_healthy:
+            logger.info("Worker %s is ready.", self.link.url)
+        self.is_healthy, self.available, self.fault = True, not self.is_draining, None
+
+    def eject(self, fault: str) -> None:
+        """Send it nothing new. Its open requests go on."""
+        if self.is_healthy:
+            self.num_ejections += 1
+            logger.warning("Worker %s is out of service: it %s.", self.link.url, fault)
+        elif self.fault is None:
+            logger.info("Waiting for worker %s: it %s.", self.link.url, fault)
+        self.is_healthy, self.available, self.fault = False, False, fault
+
+    def set_draining(self, is_draining: bool) -> None:
+        if is_draining != self.is_draining:
+            logger.info("Worker %s is %sdraining.", self.link.url, "no longer " * (not is_draining))
+        self.is_draining, self.available = is_draining, self.is_healthy and not is_draining
+
+    def close(self, reason: str) -> None:
+        self.is_healthy, self.available, self.fault = False, False, reason
+        self.forget_cache()
+        self.abort_requests(reason)
+        self.link.close()
+
+    def abort_requests(self, reason: str) -> None:
+        for connection in self.connections:
+            connection.abort(reason)
+
+    def strike(self) -> None:
+        """It failed a request that another worker then served, so the client was not at fault."""
+        self.num_strikes += 1
+        if self.num_strikes >= _MAX_STRIKES:
+            self.num_strikes, self.must_prove_itself = 0, True
+            self.eject("keeps failing requests that other workers serve")
+
+    def note_round_end(self, session: str, tools: list[str]) -> None:
+        if self.snapshot is None:
+            return
+        self.round_ends[session] = wire.RoundEnd(session, tools)
+        if len(self.round_ends) > wire.MAX_ROUND_ENDS:
+            del self.round_ends[next(iter(self.round_ends))]
+        self.has_round_ends.set()
