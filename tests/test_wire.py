@@ -1,13 +1,16 @@
 """Gateways and workers of different Coda versions work together."""
 
 import json
+from itertools import product
 
 import msgspec
 import pytest
 from aiohttp import web
+from starlette.datastructures import Headers
 
 from coda import wire
-from tests.gateway.mocks import MockWorker, rig_of, until
+from tests.gateway.answers import CHAT, COMPLETIONS
+from tests.gateway.mocks import MockWorker, conversation, rig_of, until
 
 FIRST = {
     "version": 1,
@@ -88,3 +91,36 @@ async def test_sessions_stay_on_a_worker_that_cannot_list_them(knows_sessions):
             await seen.worker.published()
         stays = await rig.metric("routing_decisions_total", reason="affinity")
         assert stays == (0 if knows_sessions else 2)
+
+
+def as_the_scheduler_sees(seen):
+    """The `session_id` that vLLM gives a request once Coda's middleware has passed it on."""
+    headers = [(name.lower(), value) for name, value in seen.request.raw_headers]
+    return Headers(raw=wire.carry_user(headers)).get(wire.SESSION_HEADER)
+
+
+async def test_worker_learns_the_user_of_every_call_and_no_client_can_name_another():
+    calls = {
+        "round": (CHAT, conversation(CHAT), "s"),
+        "side call": (CHAT, conversation(CHAT, tools=[]), "s"),
+        "no session": (COMPLETIONS, {"prompt": "1"}, None),
+        "in the body": (CHAT, conversation(CHAT, session_id="s\nbob"), None),
+    }
+    users = {}
+    async with rig_of(1, api_keys=["ann", "bob"]) as rig:
+        for key, (kind, call) in product(("ann", "bob"), calls.items()):
+            seen = await rig.round(*call, {"x-api-key": key, wire.USER_HEADER: "bob"})
+            session_id = as_the_scheduler_sees(seen)
+            assert wire.session_of(session_id) == seen.session
+            assert (seen.session is None) == (kind in ("side call", "no session"))
+            assert "session_id" not in seen.json
+            users.setdefault(wire.user_of(session_id), set()).add(key)
+    assert list(users.values()) == [{"ann"}, {"bob"}]
+    assert not users.keys() & {"", "bob"}
+
+
+def test_released_gateway_names_the_user_in_the_session_key():
+    headers = [(b"x-session-id", b"ann-1f")]
+    assert wire.carry_user(headers) == headers
+    assert (wire.user_of("ann-1f"), wire.session_of("ann-1f")) == ("ann", "ann-1f")
+    assert (wire.user_of(None), wire.session_of("x" * 129)) == ("", None)

@@ -11,6 +11,8 @@ WIRE_VERSION = 1
 SESSION_HEADER = "X-Session-ID"
 """The session's key, set by the gateway. vLLM carries it to the scheduler."""
 MAX_SESSION_KEY_CHARS = 128
+USER_HEADER = "X-Coda-User"
+"""The user's id, set by the gateway on every request that generates, and never by a client."""
 
 TOOLS_HEADER = "X-Coda-Tools"
 """From a replaying client: a JSON list of the tools that this round's response stands for."""
@@ -47,8 +49,29 @@ def session_key(user: str, digest: str) -> str:
     return f"{user}-{digest}"
 
 
-def user_of(key: str | None) -> str:
-    return key.partition("-")[0] if key else ""
+def carry_user(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
+    """Append the user to the session header, the only text that vLLM hands to its scheduler.
+
+    A worker calls this on a request's ASGI headers. The separator is a line break, which no
+    header from the network can hold. Read `Request.session_id` only through the functions below.
+    """
+    values, name = dict(headers), SESSION_HEADER.lower().encode()
+    if not (user := values.get(USER_HEADER.lower().encode())):
+        return headers
+    others = [header for header in headers if header[0] != name]
+    return [*others, (name, values.get(name, b"") + b"\n" + user)]
+
+
+def user_of(session_id: str | None) -> str:
+    """A request's user, or "" if unknown. Older gateways name it only as the key's prefix."""
+    key, _, user = (session_id or "").partition("\n")
+    return user or key.partition("-")[0]
+
+
+def session_of(session_id: str | None) -> str | None:
+    """A request's session key, or None if it has none or the key is too long."""
+    key = (session_id or "").partition("\n")[0]
+    return key if 0 < len(key) <= MAX_SESSION_KEY_CHARS else None
 
 
 class Residency(msgspec.Struct, frozen=True, array_like=True):

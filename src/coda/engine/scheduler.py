@@ -41,7 +41,7 @@ from coda.engine.tiers.stack import Tiers
 from coda.errors import UserError
 from coda.policy.admission import FRONTIER
 from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
-from coda.wire import MAX_SESSION_KEY_CHARS
+from coda.wire import session_of
 
 
 def create(vllm_config: VllmConfig, **kwargs: Any) -> "CodaScheduler":
@@ -298,8 +298,7 @@ class CodaScheduler(Scheduler):
         return int(manager.block_pool.get_num_free_blocks() - spoken_for)
 
     def _on_arrival(self, request: Request) -> None:
-        key = request.session_id
-        key = key if key and len(key) <= MAX_SESSION_KEY_CHARS else None
+        key = session_of(request.session_id)
         previous, shared = self.sessions.arrive(request.request_id, key, request.block_hashes)
         if self.frontier:
             self.frontier.add(request.request_id)

@@ -118,6 +118,7 @@ def prepare_call(
     else:
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
         call.session, call.is_side_call = identity
+    call.headers += f"{wire.USER_HEADER}: {caller.id}\r\n"
     if call.session and not call.is_side_call:
         call.headers += f"{wire.SESSION_HEADER}: {call.session}\r\n"
     if (stated := headers.get(wire.TOOLS_HEADER)) is not None:

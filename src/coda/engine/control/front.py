@@ -45,6 +45,7 @@ class WorkerFront:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = None
         if scope["type"] == "http" and scope["app"].state.args.scheduler_cls == additions.SCHEDULER:
+            scope["headers"] = wire.carry_user(scope["headers"])
             try:
                 response = await self._answer(Request(scope, receive))
             except EngineDeadError:

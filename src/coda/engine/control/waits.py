@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from coda.wire import MAX_REQUEST_ID_CHARS, MAX_SESSION_KEY_CHARS, Wait
+from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of
 
 if TYPE_CHECKING:
     from coda.engine.scheduler import CodaScheduler
@@ -204,7 +204,7 @@ class Waits:
             cause = "busy" if self._is_busy else "memory"
         return Wait(
             request=account.request.request_id[:MAX_REQUEST_ID_CHARS],
-            session=(account.request.session_id or "")[:MAX_SESSION_KEY_CHARS],
+            session=session_of(account.request.session_id) or "",
             spent_ms={name: round(ms) for name, ms in account.spent_ms.items() if round(ms) > 0},
             cause="" if has_ended else cause,
             prompt_tokens=account.request.num_prompt_tokens,
