@@ -29,8 +29,10 @@ ADMIN = {"Authorization": "Bearer admin"}
 @pytest.fixture
 def serve(monkeypatch):
     def start(admin="admin", worker="", api_key=None, scheduler_cls=additions.SCHEDULER):
-        executor = SimpleNamespace(collective_rpc=lambda call: [call(None)])
-        core = SimpleNamespace(scheduler=Rig("coda").scheduler, model_executor=executor)
+        scheduler, runner = Rig("coda").scheduler, SimpleNamespace(attn_groups=[])
+        rank = SimpleNamespace(vllm_config=scheduler.vllm_config, model_runner=runner)
+        executor = SimpleNamespace(collective_rpc=lambda call: [call(rank)])
+        core = SimpleNamespace(scheduler=scheduler, model_executor=executor, batch_queue=None)
 
         async def call_utility_async(method, *args):
             return getattr(EngineCore, method)(core, *args)

@@ -40,6 +40,8 @@ class Planner:
     cohorts: CompatibilityAware | None = None
     counts: bool = True
     """A model has one planner for each group of layers, and one of them counts the steps."""
+    fallback: str = ""
+    """Why `plan` is not the one that was asked for, if it is not."""
 
     def divide(self, starts: np.ndarray, lengths: np.ndarray, *, any_order: bool) -> Division:
         """`any_order` says that a cohort's rows need not be adjacent."""

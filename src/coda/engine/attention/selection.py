@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from typing import Any
 
 from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
@@ -14,6 +15,8 @@ from coda.engine.log import logger
 from coda.kernels.geometry import Geometry
 from coda.policy.cohorts import CompatibilityAware
 from coda.settings import Attention as Plan
+
+_NO_PROFILE = "Attention is not split into cohorts until `coda profile` has run."
 
 
 @functools.cache
@@ -31,7 +34,7 @@ def chosen_plan(config: VllmConfig, default: Plan) -> Plan:
     if plan == Plan.AUTO:
         return default if profile is None else Plan(profile.fastest(default))
     if profile is None:
-        say_once("Attention is not split into cohorts until `coda profile` has run.")
+        say_once(_NO_PROFILE)
         return Plan.WHOLE
     return plan
 
@@ -40,14 +43,25 @@ def planner_for(
     config: VllmConfig, layer_names: list[str], possible: Collection[Plan], default: Plan
 ) -> Planner:
     """The planner of one group of layers, which can run the plans `possible`."""
-    plan = chosen_plan(config, default)
+    plan, fallback = chosen_plan(config, default), ""
+    if plan != Plan.COHORTS == worker_settings(config).policy.attention:
+        fallback = _NO_PROFILE
     if plan not in possible:
-        say_once(f"Attention runs as one batch in the layers that the {plan} plan does not cover.")
+        fallback = f"Attention runs as one batch in the layers that the {plan} plan does not cover."
+        say_once(fallback)
         plan = Plan.WHOLE
     cohorts = None
     if plan == Plan.COHORTS and (profile := _profile(config)):
         cohorts = CompatibilityAware(profile.domain, profile.duration, profile.gain)
-    return Planner(plan, cohorts, counts=leading_layer(config) in layer_names)
+    return Planner(plan, cohorts, leading_layer(config) in layer_names, fallback)
+
+
+def why_vllms_own(config: VllmConfig, backend: Any) -> str:
+    """For a worker that runs vLLM's `backend` unchanged. Empty if that is what was asked for."""
+    asked = worker_settings(config).policy.attention
+    if asked == Plan.WHOLE:
+        return ""
+    return f"Attention is vLLM's own {backend.get_name()}, although the plan is {asked}."
 
 
 def leading_layer(config: VllmConfig) -> str | None:

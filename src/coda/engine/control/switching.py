@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.v1.core.sched.request_queue import SchedulingPolicy
 
 from coda import wire
+from coda.engine.attention.report import AttentionReport
 from coda.engine.compat import versions
 from coda.engine.log import logger
 from coda.settings import Admission, Attention, Policy, Reclaim, preset
@@ -39,7 +40,8 @@ def mode(scheduler: "CodaScheduler") -> str:
     return wire.OBSERVING if scheduler.guard.is_observing else wire.ACTIVE
 
 
-def status(scheduler: "CodaScheduler", is_attention_sound: bool = True) -> wire.Status:
+def status(scheduler: "CodaScheduler", attention: AttentionReport | None = None) -> wire.Status:
+    attention = attention or AttentionReport()
     is_active, tiers = mode(scheduler) == wire.ACTIVE, scheduler.tiers
     policy = scheduler.preset if is_active else Policy()
     admission = policy.admission if scheduler.gate else Admission.FIFO
@@ -48,7 +50,7 @@ def status(scheduler: "CodaScheduler", is_attention_sound: bool = True) -> wire.
     names = "none" if tiers is None else "dram, disk" if tiers.disk else "dram"
     parts = {
         "policies": scheduler.guard.is_sound,
-        "attention": is_attention_sound,
+        "attention": attention.is_sound,
         "waits": scheduler.waits_guard.is_sound,
     }
     return wire.Status(
@@ -60,12 +62,12 @@ def status(scheduler: "CodaScheduler", is_attention_sound: bool = True) -> wire.
             "pause": "on" if scheduler.pauser else "off",
             "reclaim": (policy.reclaim if scheduler.reclaim else Reclaim.LRU).value,
             "prefetch": "on" if policy.prefetch and tiers and scheduler.frontier else "off",
-            "attention": scheduler.preset.attention.value,
+            "attention": attention.plan.value,
             "tiers": f"{names} (not read)" if tiers and scheduler.guard.is_observing else names,
             "layout": scheduler.layout.description if scheduler.layout else "unknown",
         },
         failed=[part for part, is_sound in parts.items() if not is_sound],
-        notes=_notes(scheduler, is_active),
+        notes=[*_notes(scheduler, is_active), *attention.notes],
         observed=dict(scheduler.guard.observed),
     )
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from coda.engine.admission.gates import room_tokens
+from coda.engine.attention.report import AttentionReports
 from coda.engine.compat import versions
 from coda.engine.control import switching
 from coda.engine.tiers.peers import host_id
@@ -122,6 +123,11 @@ def install() -> None:
             core.coda_telemetry = Telemetry(core.scheduler)
         return core.coda_telemetry
 
+    def attention(core: Any) -> AttentionReports:
+        if not hasattr(core, "coda_attention"):
+            core.coda_attention = AttentionReports(core)
+        return core.coda_attention
+
     def coda_snapshot(core: Any) -> bytes:
         return msgspec.json.encode(telemetry(core).full_snapshot())
 
@@ -132,27 +138,14 @@ def install() -> None:
         return {
             "scheduler": dict(core.scheduler.counters),
             "observed": dict(core.scheduler.guard.observed),
-            "attention_steps": core.model_executor.collective_rpc(_steps_by_plan)[0],
+            "attention_steps": attention(core).latest().steps,
         }
 
     def coda_status(core: Any) -> bytes:
-        is_attention_sound = all(core.model_executor.collective_rpc(_is_attention_sound))
-        return msgspec.json.encode(switching.status(core.scheduler, is_attention_sound))
+        return msgspec.json.encode(switching.status(core.scheduler, attention(core).current()))
 
     def coda_switch(core: Any, name: str | None, observe: bool | None) -> bool:
         return switching.switch(core.scheduler, name, observe)
 
     for method in (coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch):
         setattr(EngineCore, method.__name__, method)
-
-
-def _steps_by_plan(worker: object) -> dict[str, int]:
-    from coda.engine.attention.planner import steps_by_plan
-
-    return steps_by_plan()
-
-
-def _is_attention_sound(worker: object) -> bool:
-    from coda.engine.attention.planner import guard
-
-    return guard.is_sound

@@ -1,0 +1,75 @@
+"""What attention really does in a worker, for its status and its metrics."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from coda.settings import Attention
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionReport:
+    plan: Attention = Attention.WHOLE
+    """The plan that runs. Never `auto`, and `whole` wherever vLLM's own backend is in use."""
+    notes: list[str] = field(default_factory=list)
+    """Why that is not the plan that was asked for."""
+    steps: dict[str, int] = field(default_factory=dict)
+    is_sound: bool = True
+
+
+class AttentionReports:
+    """Fetches the report from the processes that run the model, on behalf of an `EngineCore`."""
+
+    def __init__(self, core: Any) -> None:
+        self._core, self._latest = core, AttentionReport()
+        self._pending: Future[list[AttentionReport]] | None = None
+
+    def current(self) -> AttentionReport:
+        """Waits for the steps in flight, since a rank answers its calls in order."""
+        self._pending = None
+        self._keep(self._core.model_executor.collective_rpc(report))
+        return self._latest
+
+    def latest(self) -> AttentionReport:
+        """Never waits for a step, so a busy worker with several ranks lags by one call.
+
+        Relies on the executor collecting this call's answer on the way to a later step's.
+        """
+        if not self._core.batch_queue:
+            return self.current()
+        if self._pending is not None and self._pending.done():
+            self._keep(self._pending.result())
+            self._pending = None
+        if self._pending is None:
+            self._pending = self._core.model_executor.collective_rpc(report, non_block=True)
+        if self._pending.done():  # The model runs in this process.
+            self._keep(self._pending.result())
+        return self._latest
+
+    def _keep(self, by_rank: list[AttentionReport]) -> None:
+        self._latest = next((each for each in by_rank if not each.is_sound), by_rank[0])
+
+
+def report(worker: Any) -> AttentionReport:
+    """Runs in the model's process, and reads the plan off the backend that vLLM has built."""
+    from coda.engine.attention import planner, selection
+
+    group, config = leading_group(worker), worker.vllm_config
+    active = group and getattr(group.get_metadata_builder(), "planner", None)
+    plan = active.plan if active and planner.guard.is_sound else Attention.WHOLE
+    notes = []
+    if active and active.fallback:
+        notes.append(active.fallback)
+    elif group and not active and (why := selection.why_vllms_own(config, group.backend)):
+        notes.append(why)
+    return AttentionReport(plan, notes, planner.steps_by_plan(), planner.guard.is_sound)
+
+
+def leading_group(worker: Any) -> Any:
+    """The `AttentionGroup` of the layer that stands for the model, or else the first one."""
+    from coda.engine.attention.selection import leading_layer
+
+    name = leading_layer(worker.vllm_config)
+    groups = list(chain.from_iterable(worker.model_runner.attn_groups))
+    return min(groups, key=lambda group: name not in group.layer_names, default=None)
