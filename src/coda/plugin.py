@@ -5,13 +5,14 @@ Each is resolved when vLLM asks for it. On an untested vLLM it is vLLM's own par
 
 import fcntl
 import os
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from coda.engine.compat import versions
+from coda.engine.compat import store_order, versions
 from coda.engine.log import logger
 from coda.engine.start import additions
 from coda.errors import UserError
@@ -39,7 +40,12 @@ def __getattr__(name: str) -> Any:
 
 def Scheduler(vllm_config: Any, **kwargs: Any) -> Any:
     """A function, because only by now has vLLM decided on asynchronous scheduling."""
-    if not (mismatch := versions.mismatch()):
+    mismatch = versions.mismatch()
+    is_at_risk = _has_tiers(vllm_config) and store_order.is_needed(kwargs["kv_cache_config"])
+    if is_at_risk and (obstacle := mismatch or store_order.obstacle(vllm_config)):
+        logger.warning("The DRAM and disk tiers are off for this hybrid model: %s.", obstacle)
+        _store_nothing(vllm_config)
+    if not mismatch:
         from coda.engine.scheduler import create
 
         return create(vllm_config, **kwargs)
@@ -67,6 +73,7 @@ def _worker_class(*, is_tested: bool) -> Any:
         def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
             if is_tested:
                 _refuse_conflicts(vllm_config)
+                store_order.install()  # vLLM's own --kv-offloading-size needs it too.
             else:
                 _drop_tiers(vllm_config)
             super().__init__(vllm_config, *args, **kwargs)
@@ -110,6 +117,15 @@ def _has_tiers(config: Any) -> bool:
 def _drop_tiers(config: Any) -> None:
     if _has_tiers(config):
         config.kv_transfer_config = None
+
+
+def _store_nothing(config: Any) -> None:
+    """The worker processes have their half of the connector by now, and each step must bring it
+    instructions. So the scheduler gets vLLM's own DRAM tier, with a threshold that no chunk meets.
+    """
+    config.kv_transfer_config.kv_connector_extra_config.update(
+        spec_name="CPUOffloadingSpec", eviction_policy="lru", store_threshold=sys.maxsize
+    )
 
 
 def _refuse_conflicts(config: Any) -> None:

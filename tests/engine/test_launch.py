@@ -119,7 +119,8 @@ def test_only_the_attention_plan_is_in_the_key_of_vllms_compile_cache(tiny_model
 def test_what_changes_the_kv_changes_the_fingerprint(tiny_model, tmp_path):
     from vllm import EngineArgs
 
-    from coda.engine.config import configuration, kv_fingerprint
+    from coda.engine.config import configuration
+    from coda.engine.tiers.fingerprint import kv_fingerprint
 
     def config(*flags, model=tiny_model):
         return EngineArgs.from_cli_args(arguments(*flags, model=model)).create_engine_config()

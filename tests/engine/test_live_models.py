@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 from vllm.lora.request import LoRARequest
 
-from tests.engine import tiny_models
+from testkit import tiny_architectures
+from testkit.tiny_architectures import is_greedy
 from tests.engine.live import forget, run, scheduler_of, token_ids, tokens
-from tests.engine.tiny_models import is_greedy
 
 pytestmark = [pytest.mark.live, pytest.mark.slow]
 MIB = 1 << 20
@@ -43,7 +43,7 @@ def from_each_tier(engine, **named):
 
 @pytest.mark.parametrize("name", ["window and full", "gated delta"])
 def test_output_equals_transformers_across_eviction_and_restore(serve, tmp_path, name):
-    reference = tiny_models.write(name, tmp_path / "model")
+    reference = tiny_architectures.write(name, tmp_path / "model")
     with serve() as engine:
         scheduler = scheduler_of(engine)
         assert scheduler.gate and not scheduler.layout.is_plain
@@ -62,7 +62,7 @@ def test_output_equals_transformers_across_eviction_and_restore(serve, tmp_path,
 
 
 def test_fp8_kv_is_restored_to_the_same_output_in_a_quarter_of_the_bytes(serve, tmp_path):
-    tiny_models.write("full", tmp_path / "model")
+    tiny_architectures.write("full", tmp_path / "model")
     with serve("--kv-cache-dtype=fp8") as engine:
         assert (
             scheduler_of(engine).tiers.bytes_per_token == 2 * 2 * 2 * 32
@@ -72,8 +72,8 @@ def test_fp8_kv_is_restored_to_the_same_output_in_a_quarter_of_the_bytes(serve, 
 
 
 def test_an_adapters_kv_outlives_a_restart_but_not_its_files(serve, tmp_path):
-    reference = tiny_models.write("full", tmp_path / "model")
-    changes = tiny_models.write_adapter(reference, tmp_path / "adapter", seed=1)
+    reference = tiny_architectures.write("full", tmp_path / "model")
+    changes = tiny_architectures.write_adapter(reference, tmp_path / "adapter", seed=1)
     adapter = LoRARequest("tuned", 1, str(tmp_path / "adapter"))
     with serve("--enable-lora") as engine:
         plain, tuned = from_each_tier(engine), from_each_tier(engine, adapter=adapter)
@@ -82,6 +82,6 @@ def test_an_adapters_kv_outlives_a_restart_but_not_its_files(serve, tmp_path):
 
     with serve("--enable-lora") as engine:
         assert [ask(engine), ask(engine, adapter=adapter)] == [(plain, 256), (tuned, 256)]
-        changes = tiny_models.write_adapter(reference, tmp_path / "adapter", seed=2)
+        changes = tiny_architectures.write_adapter(reference, tmp_path / "adapter", seed=2)
         retrained, num_cached = ask(engine, adapter=LoRARequest("tuned", 2, adapter.lora_path))
     assert num_cached == 0 and is_greedy(reference, PROMPT, retrained, changes)

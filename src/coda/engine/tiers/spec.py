@@ -8,6 +8,7 @@ from vllm.v1.kv_offload.config import OffloadingConfig
 from vllm.v1.kv_offload.cpu.shared_offload_region import REGION_SEGMENTS, SharedOffloadRegion
 from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 
+from coda.engine.compat import store_order
 from coda.errors import UserError
 from coda.settings import format_size
 
@@ -31,6 +32,7 @@ class CodaTieringSpec(TieringOffloadingSpec):
             )
 
     def get_worker(self, kv_caches: CanonicalKVCaches) -> OffloadingWorker:
+        store_order.install()  # Here, because every worker process gets here, whatever its class.
         if not current_platform.is_cpu():
             return super().get_worker(kv_caches)
         from coda.engine.cpu.host_copy import HostCopyWorker

@@ -9,11 +9,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
 
-from coda.engine.config import kv_fingerprint
 from coda.engine.kv.adapters import Adapters
 from coda.engine.kv.layout import key_suffix
 from coda.engine.tiers.disk import DiskStore
 from coda.engine.tiers.dram import DramOrder
+from coda.engine.tiers.fingerprint import kv_fingerprint
 from coda.engine.tiers.peers import Peers, SlotTable
 from coda.engine.tiers.secondary import DiskTier, PeerTier
 from coda.wire import TierUsage
