@@ -128,7 +128,7 @@ class PolicyFlags:
 class TierFlags:
     dram: Annotated[
         str | None,
-        Option(metavar="SIZE", help="DRAM for KV; 0 for none. Default: half of what is free."),
+        Option(metavar="SIZE", help="DRAM for KV; 0 for none. Default: twice the GPUs' KV cache."),
     ] = None
     disk: Annotated[Path | None, Option(metavar="DIR", help="Also keep KV in this folder.")] = None
     disk_size: Annotated[str | None, Option(metavar="SIZE", help="The most it may hold.")] = None
@@ -162,15 +162,22 @@ class TierFlags:
 
 
 def choose_model(
-    arguments: list[str] | None, *, has_gpu: bool, any_vllm: bool = False
+    arguments: list[str] | None,
+    *,
+    has_gpu: bool,
+    any_vllm: bool = False,
+    num_workers: int | None = None,
 ) -> tuple[str, list[str]]:
     """The model, or the default one, and the flags for vLLM."""
+    from coda.cli import gpu_sizing
     from coda.engine.compat import versions
 
     if (mismatch := versions.mismatch()) and not any_vllm:
         raise UserError(f"{mismatch}. Install vllm=={versions.TESTED_VLLM}.")
     model, flags = named_model(arguments)
-    model = model or models.default(has_gpu=has_gpu)
+    model = model or (
+        gpu_sizing.default_model(flags, num_workers) if has_gpu else models.CPU_DEFAULT
+    )
     check_model(model, flags)
     return model, flags
 

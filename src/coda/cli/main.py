@@ -19,6 +19,7 @@ from coda.cli.settings_file import with_settings
 from coda.cli.simulate import simulate
 from coda.cli.switch import switch
 from coda.cli.worker import worker
+from coda.engine.start.environment import put_scripts_on_path
 from coda.errors import UserError
 
 app = typer.Typer(
@@ -37,6 +38,7 @@ app.add_typer(trace.app, name="trace")
 
 
 def main() -> None:
+    put_scripts_on_path()
     try:
         app()
     except UserError as error:

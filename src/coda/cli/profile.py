@@ -30,12 +30,15 @@ def profile(
     """Measure this configuration's costs, and store them. Give the flags that you serve with."""
     import tempfile
 
+    from coda.cli import gpu_sizing
     from coda.costs import profile as profiles
     from coda.fleet import devices, shared_memory
 
     has_gpu = bool(devices.gpus())
     dram_bytes, disk_bytes = tiers.sizes(has_gpu=has_gpu)
     model, flags = choose_model(arguments, has_gpu=has_gpu)
+    if has_gpu and tiers.dram is None:
+        dram_bytes = devices.default_dram(dram_bytes, gpu_sizing.kv_bytes(model, flags))
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Starting {model}", file=sys.stderr)
 

@@ -19,7 +19,7 @@ from coda.cli.engine_flags import (
 )
 from coda.cli.gateway import GatewayFlags, LogFormat
 from coda.cli.groups import with_groups
-from coda.engine.start.models import CPU_DEFAULT
+from coda.engine.start.models import CPU_DEFAULT, GPU_DEFAULT, SMALL_GPU_DEFAULT
 from coda.errors import UserError
 from coda.fleet import MAX_WORKERS
 from coda.settings import parse_size
@@ -47,8 +47,10 @@ class _Plan:
     verbose: bool
     say: Callable[[str], None]
 
-    def choose_model(self, *, has_gpu: bool) -> tuple[str, list[str]]:
-        model, flags = choose_model(self.arguments, has_gpu=has_gpu, any_vllm=True)
+    def choose_model(self, *, has_gpu: bool, num_workers: int | None) -> tuple[str, list[str]]:
+        model, flags = choose_model(
+            self.arguments, has_gpu=has_gpu, any_vllm=True, num_workers=num_workers
+        )
         _refuse_other_listeners(flags)
         return model, flags
 
@@ -61,6 +63,8 @@ class _Plan:
     def say_starting(self, model: str, place: str) -> None:
         caveat = " This model is for trying Coda out: it is too small to drive an agent."
         caveat *= model == CPU_DEFAULT
+        if model == SMALL_GPU_DEFAULT and model not in (self.arguments or ()):
+            caveat = f" The usual default, {GPU_DEFAULT}, needs 40 GB of GPU memory a worker."
         self.say(f"Starting {model} on {place}, policy {self.policy}.{caveat}")
 
 
@@ -129,15 +133,19 @@ def serve(
 def _here(plan: _Plan) -> "Fleet":
     import os
 
+    from coda.cli import gpu_sizing
     from coda.fleet import devices, host, local
 
     gpus = devices.gpus()
     dram_bytes, _ = plan.tiers.sizes(has_gpu=bool(gpus))
-    model, flags = plan.choose_model(has_gpu=bool(gpus))
-    if plan.num_workers is None:
+    model, flags = plan.choose_model(has_gpu=bool(gpus), num_workers=plan.num_workers)
+    if gpus:
+        shares = gpu_sizing.divide(model, flags, plan.num_workers, plan.say)
+        if plan.tiers.dram is None:
+            kv_bytes = gpu_sizing.kv_bytes(model, flags, shares[0])
+            dram_bytes = devices.default_dram(dram_bytes, kv_bytes, len(shares))
+    elif plan.num_workers is None:
         shares = [devices.Share()]
-    elif gpus:
-        shares = devices.divide_gpus(plan.num_workers, gpus, flags)
     else:
         shares = devices.divide_cores(plan.num_workers, sorted(os.sched_getaffinity(0)))
     command = [sys.executable, *WORKER_ARGUMENTS, model, *flags, *plan.coda_flags]
@@ -164,14 +172,17 @@ def _here(plan: _Plan) -> "Fleet":
 
 
 def _on_ray(plan: _Plan, is_embedded: bool) -> "Fleet":
+    from coda.cli import gpu_sizing
+    from coda.engine.start import checkpoint, own_flags
     from coda.fleet import ray_fleet, ray_keeper
 
     dram_bytes = None if plan.tiers.dram is None else parse_size(plan.tiers.dram)
     plan.tiers.disk_limits(
         1 if dram_bytes is None else dram_bytes
     )  # What depends on a host is checked there.
-    need, num_workers = ray_fleet.need_of(plan.arguments or []), plan.num_workers or 1
-    model, flags = plan.choose_model(has_gpu=need.is_gpu)
+    need = ray_fleet.need_of(gpu_sizing.with_config_file(plan.arguments or []))
+    num_workers = plan.num_workers or 1
+    model, flags = plan.choose_model(has_gpu=need.is_gpu, num_workers=None)
     if is_embedded and num_workers > (room := ray_fleet.room_for(need)):
         raise UserError(
             f"This machine has room for {room} of the {num_workers} workers, at {need} each. "
@@ -181,6 +192,9 @@ def _on_ray(plan: _Plan, is_embedded: bool) -> "Fleet":
         arguments=[*WORKER_ARGUMENTS, model, *flags, *plan.coda_flags],
         disk_flags=plan.disk_flags(),
         dram_bytes=dram_bytes,
+        weight_bytes=checkpoint.read(model, own_flags.read(flags)).weight_bytes
+        if need.is_gpu
+        else 0,
         key=plan.key,
         admin_environment=plan.admin_environment,
         log_prefix=str(plan.port),
@@ -212,10 +226,12 @@ def _announce(gateway: "Gateway") -> None:
     messages = [{"role": "user", "content": "Write a haiku about caches."}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 48})
     key = ' -H "Authorization: Bearer $CODA_API_KEY"' if gateway.config.has_keys else ""
+    window = next((card.get("max_model_len") for card in gateway.models.cards()), None)
     print(
         f"\nCoda is serving at {url}\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {shlex.quote(body)}\n\n"
+        f"The context window: {window} tokens\n"
         f"The dashboard: {url}/dashboard\n"
         f"To connect an agent: coda connect claude --url {url}   (or codex, opencode)",
         flush=True,

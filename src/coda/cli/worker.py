@@ -24,10 +24,11 @@ def worker(
     switches: Switches,
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
+    from coda.cli import gpu_sizing
     from coda.costs import profile as profiles
     from coda.engine.compat import versions
     from coda.engine.log import logger
-    from coda.engine.start import launch
+    from coda.engine.start import launch, models
     from coda.fleet import devices, local, shared_memory
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):
@@ -39,11 +40,15 @@ def worker(
         launch.become_stock(model, flags)
     if chosen.profile is not None:
         profiles.read(chosen.profile)
-    dram_bytes, _ = tiers.sizes(has_gpu=bool(devices.gpus()))
+    has_gpu = bool(devices.gpus())
+    dram_bytes, _ = tiers.sizes(has_gpu=has_gpu)
     if model is not None:
         check_model(model, flags)
+    default = model or (gpu_sizing.default_model(flags) if has_gpu else models.CPU_DEFAULT)
+    if has_gpu and tiers.dram is None:
+        dram_bytes = devices.default_dram(dram_bytes, gpu_sizing.kv_bytes(default, flags))
     with shared_memory.engine_id() as engine_id:
         is_default = tiers.dram is None and tiers.disk is None
         limits = tiers.disk_limits(dram_bytes)
         sizes = launch.TierSizes(engine_id, dram_bytes, tiers.disk, *limits, is_default)
-        launch.serve(model, flags, settings, sizes)
+        launch.serve(model, flags, settings, sizes, default)

@@ -187,12 +187,12 @@ class RayFleet:
         """The worker's flags for them. A host's workers share one disk folder and its one cap."""
         nodes = await asyncio.wrap_future(self._thread.submit(ray.nodes))
         host = slot.host = next(n["NodeManagerHostname"] for n in nodes if n["NodeID"] == node_id)
+        room = self._need.room(node for node in nodes if node["NodeManagerHostname"] == host)
         async with self._measuring:
             if host not in self._dram:
-                measured = keeper.dram_budget.remote(self._launch.dram_bytes, self._need.is_gpu)
+                measured = keeper.dram_budget.remote(self._launch, self._need.is_gpu, max(room, 1))
                 self._dram[host] = HostDram(await measured)
         dram = self._dram[host]
-        room = self._need.room(node for node in nodes if node["NodeManagerHostname"] == host)
         slot.dram_bytes = dram.take(slot.name, room)
         is_crowded_out = dram.budget_bytes and not slot.dram_bytes
         return [f"--dram={slot.dram_bytes}", *(() if is_crowded_out else self._launch.disk_flags)]

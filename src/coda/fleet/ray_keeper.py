@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ray
 
-from coda.fleet import shared_memory
+from coda.fleet import devices, shared_memory
 from coda.fleet.devices import Share
 from coda.fleet.local import LocalWorker, log_folder
 
@@ -39,6 +39,8 @@ class Launch:
     """Apart from the others, as the disk tier needs DRAM."""
     dram_bytes: int | None = None
     """A host's whole budget. None: the default, as measured there."""
+    weight_bytes: int = 0
+    """The model's, if known. A node's default DRAM depends on the KV cache that they leave."""
     key: str = field(repr=False)
     admin_environment: dict[str, str] = field(repr=False)
     log_prefix: str
@@ -60,8 +62,13 @@ class Keeper:
     async def node_id(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    async def dram_budget(self, requested: int | None, has_gpu: bool) -> int:
-        return shared_memory.dram_budget(requested, has_gpu=has_gpu)
+    async def dram_budget(self, launch: Launch, has_gpu: bool, num_workers: int) -> int:
+        """For a host with room for `num_workers`, each on GPUs like those of this actor."""
+        budget = shared_memory.dram_budget(launch.dram_bytes, has_gpu=has_gpu)
+        if not has_gpu or launch.dram_bytes is not None:
+            return budget
+        kv_bytes = Share(gpus=tuple(devices.gpus())).gpu_bytes - launch.weight_bytes
+        return devices.default_dram(budget, kv_bytes, num_workers)
 
     async def start(self, name: str, launch: Launch, flags: Sequence[str], threads: int) -> str:
         """The worker's URL, once it serves. `threads` is 0 on GPUs, which Ray has assigned."""
@@ -72,6 +79,9 @@ class Keeper:
         environment |= launch.admin_environment
         if threads:
             environment |= {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+        elif os.environ.get("OMP_NUM_THREADS") == "1":
+            # Ray sets this for an actor that asks for no CPU. Without it, vLLM sizes its own pools.
+            del os.environ["OMP_NUM_THREADS"]
         self._worker = LocalWorker(
             name,
             [sys.executable, *launch.arguments],

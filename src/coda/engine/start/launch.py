@@ -18,13 +18,19 @@ from coda.settings import Attention, WorkerSettings, format_size
 __all__ = ["TierSizes", "arguments", "become_stock", "serve", "transfer_config"]
 
 LOOPBACK = "127.0.0.1"
+LONGEST_THAT_FITS = -1
+"""As `--max-model-len`: the model's whole context window, or as much as the KV cache holds."""
 STOCK = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 
 
 def serve(
-    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+    model: str | None,
+    flags: Sequence[str],
+    settings: WorkerSettings,
+    tiers: TierSizes,
+    default_model: str,
 ) -> None:
-    args = arguments(model, flags, settings, tiers)
+    args = arguments(model, flags, settings, tiers, default_model)
     _say_where(own_flags.read(flags))
     if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
         disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
@@ -50,6 +56,8 @@ def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
     own, command = own_flags.read(flags), [*STOCK, *([model] if model else []), *flags]
     _say_where(own)
     command += [] if "host" in own else [f"--host={LOOPBACK}"]
+    if "max_model_len" not in own and plugins.NVIDIA_DEVICE.exists():
+        command.append(f"--max-model-len={LONGEST_THAT_FITS}")
     if os.environ.get(wire.WORKER_KEY_VARIABLE):
         command.append(f"--middleware={additions.FRONT}")
     for name, value in _parsers(model or "", own).items():
@@ -59,7 +67,11 @@ def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
 
 
 def arguments(
-    model: str | None, flags: Sequence[str], settings: WorkerSettings, tiers: TierSizes
+    model: str | None,
+    flags: Sequence[str],
+    settings: WorkerSettings,
+    tiers: TierSizes,
+    default_model: str = models.CPU_DEFAULT,
 ) -> Namespace:
     """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -74,7 +86,7 @@ def arguments(
             f"vLLM finds no GPU, and VLLM_PLUGINS leaves out Coda's CPU platform. "
             f"Add {plugins.CPU_PLUGIN} to it."
         )
-    args, own = _parse(model, flags), own_flags.read(flags)
+    args, own = _parse(model, flags, default_model), own_flags.read(flags)
     if envs.VLLM_USE_RUST_FRONTEND or args.grpc:
         raise UserError(
             "Coda needs vLLM's Python HTTP server: no --grpc or VLLM_USE_RUST_FRONTEND."
@@ -92,6 +104,8 @@ def arguments(
         )
 
     added = additions.additions(own | vars(args), settings, tiers)
+    if args.max_model_len is None and not current_platform.is_cpu():
+        args.max_model_len = LONGEST_THAT_FITS
     args.middleware = [*args.middleware, added.pop("middleware")]
     if not current_platform.is_cuda():  # Each other platform names its own.
         added.pop("worker_cls", None)
@@ -131,11 +145,10 @@ def _parsers(model: str, own: Mapping[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def _parse(model: str | None, flags: Sequence[str]) -> Namespace:
+def _parse(model: str | None, flags: Sequence[str], default: str) -> Namespace:
     """With no `model`, it is a word among the flags, or else the default."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
-    from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     class Parser(FlexibleArgumentParser):
@@ -145,7 +158,6 @@ def _parse(model: str | None, flags: Sequence[str]) -> Namespace:
     cli_env_setup()
     parser = Parser()
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
-    default = models.default(has_gpu=not current_platform.is_cpu())
     try:
         args: Namespace = parser.parse_args(["serve", model or default, *flags])
     except UserError:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from coda.errors import UserError
 
 GPU_DEFAULT = "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8"
+SMALL_GPU_DEFAULT = "Qwen/Qwen3-4B-Instruct-2507-FP8"
 CPU_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -37,10 +38,6 @@ PARSERS = {
     r"llama-?3\.[1-3]": Parsers("llama3_json"),
 }
 """The first pattern found in the model's name or path wins."""
-
-
-def default(*, has_gpu: bool) -> str:
-    return GPU_DEFAULT if has_gpu else CPU_DEFAULT
 
 
 def parsers(model: str) -> Parsers | None:
