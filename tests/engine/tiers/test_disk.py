@@ -1,5 +1,6 @@
 """The disk tier's files, under faults and among processes."""
 
+import errno
 import mmap
 import os
 import random
@@ -14,7 +15,15 @@ from pathlib import Path
 
 import pytest
 
-from coda.engine.tiers.disk import DAY_S, ENTRY_BYTES, FOLDER, FOLDER_BYTES, HEADER_BYTES, DiskStore
+from coda.engine.tiers.disk import (
+    DAY_S,
+    ENTRY_BYTES,
+    FOLDER,
+    FOLDER_BYTES,
+    HEADER_BYTES,
+    DiskStore,
+    check_writable,
+)
 from coda.errors import UserError
 
 CHUNK = 64 << 10
@@ -120,18 +129,59 @@ def test_a_failing_write_is_a_miss_and_one_log_line(tmp_path, coda_log):
     assert hits(store, range(4)) == [3]
 
 
-def test_a_full_disk_is_a_miss_and_new_chunks_still_replace_old_ones(tmp_path, coda_log):
-    mount = ["mount", "-t", "tmpfs", "-o", f"size={4 * CHUNK}", "tmpfs", str(tmp_path)]
+@pytest.fixture(params=[f"size={14 * CHUNK}", "nr_inodes=16"], ids=["bytes", "inodes"])
+def small_disk(request, tmp_path):
+    """A file system that is full at 13 chunks."""
+    mount = ["mount", "-t", "tmpfs", "-o", request.param, "tmpfs", str(tmp_path)]
     if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("mounting a small file system needs root")
-    try:
-        store = DiskStore(tmp_path, room_for(100), "model")
-        written = [put(store, number) for number in range(9)]
-        assert written == [True, True, True, False, True, False, True, False, True]
-        assert hits(store, range(9)) == [4, 6, 8]
-        assert len(coda_log()) == 1 and "No space left on device" in coda_log()[0]
-    finally:
-        subprocess.run(["umount", str(tmp_path)], check=True)
+    yield tmp_path
+    subprocess.run(["umount", str(tmp_path)], check=True)
+
+
+def fill(disk):
+    """As another program would."""
+    with suppress(OSError):
+        for number in range(1000):
+            (disk / f"other-{number}").write_bytes(bytes(4096))
+
+
+def test_on_a_full_disk_new_contexts_replace_old_ones_whole(small_disk, coda_log):
+    store = DiskStore(small_disk, room_for(100), "model")
+    assert all(put(store, number) for number in range(40))
+    assert hits(store, range(40)) == list(range(27, 40))
+    assert store.used_bytes() == room_for(13)
+    assert len(coda_log()) == 1 and "No space left on device" in coda_log()[0]
+
+
+def test_a_full_disk_spends_the_daily_cap_only_on_what_it_stores(small_disk):
+    store = capped(small_disk, 30)
+    assert [put(store, number) for number in range(31)] == [True] * 30 + [False]
+
+
+def test_a_worker_starts_on_a_full_disk_and_stores_once_it_is_freed(small_disk):
+    fill(small_disk)
+    check_writable(small_disk)
+    store = capped(small_disk, 2)
+    assert not any(put(store, number) for number in range(5))
+    for path in small_disk.glob("other-*"):
+        path.unlink()
+    assert [put(store, number) for number in range(3)] == [True, True, False]
+    assert (hits(store, range(5)), store.used_bytes()) == ([0, 1], room_for(2))
+
+
+def test_failed_writes_evict_nothing_and_leave_the_daily_cap_alone(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    store = capped(tmp_path, 2)
+    assert put(store, 0)
+    for call in ("writev", "truncate", "utime"):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, fail)
+            assert not any(put(store, number) for number in range(1, 5))
+    assert put(store, 5)
+    assert (hits(store, range(6)), store.used_bytes()) == ([0, 5], room_for(2))
 
 
 def test_a_damaged_count_is_made_again(tmp_path):

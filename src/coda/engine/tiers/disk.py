@@ -39,7 +39,10 @@ ENTRY_BYTES = 256
 LOG_INTERVAL_S = 60
 MAX_VICTIMS = 1 << 18
 DAY_S = 86_400
+WRITE_ATTEMPTS = 3
+"""On a full disk. Another worker may take the room that an eviction has just made."""
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _OUR_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
 _HEADER = struct.Struct("<8sQ")
 _USAGE = struct.Struct("<qq")  # The count, and its complement as a check.
@@ -69,7 +72,7 @@ class DiskStore:
             with self._ledger() as ledger:
                 self._make_room(ledger, self._scan(), 0)
         except OSError as error:
-            raise UserError(f"Cannot use --disk {directory}: {error.strerror}.") from None
+            _refuse_unless_full(directory, error)
 
     def __contains__(self, key: bytes) -> bool:
         return os.access(f"{self._folder}/{self._name(key)}.kv", os.F_OK)
@@ -100,33 +103,18 @@ class DiskStore:
         return False
 
     def write(self, key: bytes, source: memoryview, stamp_ns: int) -> bool:
+        """On a full disk the oldest chunks make room for this one: a context with a gap is lost."""
         if self._capped_day == _today():
             return False
-        name = self._name(key)
-        partial = self._folder / f"{name}.{uuid.uuid4().hex}.partial"
-        size = HEADER_BYTES + len(source)
-        header = mmap.mmap(-1, HEADER_BYTES)
-        _HEADER.pack_into(header, 0, MAGIC, _checksum(name, source))
-        try:
-            if not self._reserve(partial, size):
-                return False
-            with self._open(partial, os.O_WRONLY) as fd:
-                if os.writev(fd, [header, source]) != size:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            os.utime(partial, ns=(stamp_ns, stamp_ns))
-            with self._ledger():  # A count that is under way would find it under neither name.
-                partial.rename(self._folder / f"{name}.kv")
-            return True
-        except OSError as error:
-            self._report("write", f"cannot write to {self._folder} ({error.strerror})")
-            with suppress(OSError):
-                partial.unlink(missing_ok=True)
-                with self._ledger() as ledger:
-                    used = self._scan()
-                    if error.errno == errno.ENOSPC:  # Let new chunks go on replacing old ones.
-                        used -= self._evict_next()
-                    self._make_room(ledger, used, 0)
-            return False
+        for attempt in range(1, WRITE_ATTEMPTS + 1):
+            try:
+                return self._write(self._name(key), source, stamp_ns)
+            except OSError as error:
+                self._report("write", f"cannot write to {self._folder} ({error.strerror})")
+                may_retry = error.errno in _NO_ROOM and attempt < WRITE_ATTEMPTS
+                if not (may_retry and self._evict(HEADER_BYTES + len(source))):
+                    break
+        return False
 
     def touch(self, stamps_ns: Iterable[tuple[bytes, int]]) -> None:
         for key, stamp_ns in stamps_ns:
@@ -143,13 +131,32 @@ class DiskStore:
     def _name(self, key: bytes) -> str:
         return hashlib.sha256(self._fingerprint + key).hexdigest()
 
+    def _write(self, name: str, source: memoryview, stamp_ns: int) -> bool:
+        partial = self._folder / f"{name}.{uuid.uuid4().hex}.partial"
+        size = HEADER_BYTES + len(source)
+        header = mmap.mmap(-1, HEADER_BYTES)
+        _HEADER.pack_into(header, 0, MAGIC, _checksum(name, source))
+        if not self._reserve(partial, size):
+            return False
+        try:
+            with self._open(partial, os.O_WRONLY) as fd:
+                if os.writev(fd, [header, source]) != size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.utime(partial, ns=(stamp_ns, stamp_ns))
+            with self._ledger():  # A count that is under way would find it under neither name.
+                partial.rename(self._folder / f"{name}.kv")
+        except OSError:
+            with suppress(OSError):
+                self._release(partial, size)
+            raise
+        return True
+
     def _reserve(self, partial: Path, size: int) -> bool:
         """Create the file at its full size, so that every worker counts it from now on."""
         if not self._folder.exists():
             self._report("removed", f"{self._folder} was removed; starting it anew")
             self._create_folder()
         with self._ledger() as ledger:
-            used, check = _USAGE.unpack(os.pread(ledger, _USAGE.size, 0).ljust(_USAGE.size, b"\0"))
             day = _today()
             written = _written(ledger, day) + size
             if 0 < self._max_bytes_per_day < written:
@@ -160,24 +167,52 @@ class DiskStore:
                     format_size(self._max_bytes_per_day),
                 )
                 return False
-            if not self._make_room(ledger, used if used == ~check else self._scan(), size):
+            if not self._make_room(ledger, self._used(ledger), size):
                 return False
-            os.pwrite(ledger, _WRITES.pack(_WRITES_MAGIC, day, written), _USAGE.size)
-            partial.touch(mode=0o600, exist_ok=False)
-            os.truncate(partial, size)
+            try:
+                partial.touch(mode=0o600, exist_ok=False)
+                os.truncate(partial, size)
+                _set_written(ledger, day, written)
+            except OSError:
+                partial.unlink(missing_ok=True)
+                _set_used(ledger, self._used(ledger) - size - ENTRY_BYTES)
+                raise
         return True
 
-    def _make_room(self, ledger: int, used: int, size: int) -> bool:
+    def _release(self, partial: Path, size: int) -> None:
+        """Undo `_reserve`: a write that failed counts towards neither the size nor the day."""
+        with self._ledger() as ledger:
+            used, day = self._used(ledger), _today()
+            with suppress(FileNotFoundError):  # Whoever evicted it has counted that.
+                partial.unlink()
+                _set_used(ledger, used - size - ENTRY_BYTES)
+            _set_written(ledger, day, max(0, _written(ledger, day) - size))
+
+    def _evict(self, num_bytes: int) -> bool:
+        """Make room on a disk that has filled before `max_bytes`. False if nothing is left."""
+        with suppress(OSError), self._ledger() as ledger:
+            if (used := self._used(ledger)) > FOLDER_BYTES:
+                self._make_room(ledger, used, 0, used - num_bytes)
+                return True
+        return False
+
+    def _used(self, ledger: int) -> int:
+        used, check = _USAGE.unpack(os.pread(ledger, _USAGE.size, 0).ljust(_USAGE.size, b"\0"))
+        return int(used) if used == ~check else self._scan()
+
+    def _make_room(self, ledger: int, used: int, size: int, limit: int | None = None) -> bool:
+        """Evict until a file of `size` bytes fits in `limit`, and count it."""
+        limit = self._max_bytes if limit is None else limit
         needed = size and size + ENTRY_BYTES
-        if size and FOLDER_BYTES + needed > self._max_bytes:
+        if size and FOLDER_BYTES + needed > limit:
             self._report("small", "--disk-size holds no chunk of this model's KV")
             return False
-        while used + needed > self._max_bytes:
+        while used + needed > limit:
             if self._victims:
                 used -= self._evict_next()
             elif (used := self._scan()) == FOLDER_BYTES:
                 break
-        os.pwrite(ledger, _USAGE.pack(used + needed, ~(used + needed)), 0)
+        _set_used(ledger, used + needed)
         return True
 
     def _evict_next(self) -> int:
@@ -245,11 +280,25 @@ def check_writable(directory: Path) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
+        _refuse_unless_full(directory, error)
+
+
+def _refuse_unless_full(directory: Path, error: OSError) -> None:
+    """A full disk must not keep a worker from restarting. Its writes report the fault."""
+    if error.errno not in _NO_ROOM:
         raise UserError(f"Cannot use --disk {directory}: {error.strerror}.") from None
 
 
 def _today() -> int:
     return int(time.time() // DAY_S)
+
+
+def _set_used(ledger: int, num_bytes: int) -> None:
+    os.pwrite(ledger, _USAGE.pack(num_bytes, ~num_bytes), 0)
+
+
+def _set_written(ledger: int, day: int, num_bytes: int) -> None:
+    os.pwrite(ledger, _WRITES.pack(_WRITES_MAGIC, day, num_bytes), _USAGE.size)
 
 
 def _written(ledger: int, day: int) -> int:
