@@ -115,6 +115,43 @@ def test_endless_line_is_refused(tmp_path, monkeypatch):
         read(tmp_path, "x" * 5000)
 
 
+ROWS = [json.dumps({"session": "s", "input_tokens": 9 + i, "output_tokens": 1}) for i in range(70)]
+ARRAYS = {
+    "brackets beside the rows": "[" + ",\n".join(ROWS) + "]\n",
+    "brackets on their own lines": "[\n" + ",\n".join(ROWS) + "\n]\n",
+    "commas first": "\n[ " + "\n, ".join(ROWS) + "\n]",
+    "Windows": "\ufeff[" + ",\r\n".join(ROWS) + "]\r\n",
+    "indented": json.dumps(list(map(json.loads, ROWS)), indent=1),
+}
+
+
+@pytest.mark.parametrize("layout", ARRAYS)
+def test_an_array_is_read_whole_or_refused_with_the_limit(layout, tmp_path, monkeypatch):
+    assert len(read(tmp_path, ARRAYS[layout]).sessions[0]) == 70
+    for limit in (1000, len(ARRAYS[layout]) - 100):
+        monkeypatch.setattr(source, "MAX_RECORD_CHARS", limit)
+        with pytest.raises(UserError, match="JSON document is over the limit of"):
+            read(tmp_path, ARRAYS[layout])
+
+
+@pytest.mark.parametrize("layout", ARRAYS)
+def test_an_array_that_is_cut_off_never_passes_for_its_last_row(layout, tmp_path):
+    with pytest.raises(UserError, match="damaged or cut off"):
+        read(tmp_path, ARRAYS[layout].rstrip().removesuffix("]"))
+
+
+def test_an_array_inside_an_object_is_refused_with_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "MAX_RECORD_CHARS", 1000)
+    with pytest.raises(UserError, match="JSON document is over the limit of"):
+        read(tmp_path, '{"id": "a", "requests": [\n' + ",\n".join(ROWS) + "\n]}")
+
+
+@pytest.mark.parametrize("stray", ["[my export]\n", '{"session": "cut",\n\n', "[2026-01-01] go\n"])
+def test_rows_after_a_stray_first_line_have_no_limit(stray, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "MAX_RECORD_CHARS", 1000)
+    assert len(read(tmp_path, stray + "\n".join(ROWS)).sessions[0]) == 70
+
+
 def test_folder_is_searched_and_other_files_are_counted(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "log.txt").write_text(jsonl(CLAUDE_LOG))

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -25,6 +26,9 @@ Duration = Annotated[float, msgspec.Meta(ge=-MAX_MS, le=MAX_MS)]
 """Clocks step back now and then; readers count a negative duration as zero."""
 
 Row = TypeVar("Row")
+
+_OPENS_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{]\s*\n)")
+"""An array of objects, or a bracket alone on its line."""
 
 
 class Notes:
@@ -123,16 +127,28 @@ class Source:
             for line in lines:
                 parts.append(line)
                 size += len(line)
-                is_row = len(parts) == 2 and first[0] == "{" and parse_object(line) is not None
-                if is_row or size > MAX_RECORD_CHARS:
-                    return None
+                if len(parts) == 2 and first[0] == "{" and parse_object(line) is not None:
+                    return None  # Rows, of which the first is cut off.
+                if size > MAX_RECORD_CHARS:
+                    break
+        text = "".join(parts)
         try:
-            return json.loads("".join(parts), parse_constant=_as_null)
+            document = json.loads(text, parse_constant=_as_null)
         except (ValueError, RecursionError) as error:
-            if first not in ("[", "{"):
+            # Read as lines, a document would yield only the rows that have no comma after them.
+            is_valid_so_far = len(parts) > 1 and getattr(error, "pos", 0) == len(text)
+            if not (is_valid_so_far or _OPENS_DOCUMENT.match(text)):
                 return None
-            self.line = getattr(error, "lineno", 0)
-            raise self.error("the JSON is damaged or cut off here.") from None
+            if size <= MAX_RECORD_CHARS:
+                self.line = getattr(error, "lineno", 0)
+                raise self.error("the JSON is damaged or cut off here.") from None
+        if size > MAX_RECORD_CHARS:
+            self.line = 0
+            raise self.error(
+                f"this JSON document is over the limit of {MAX_RECORD_CHARS >> 20} MiB. "
+                "JSON Lines may have any size, and `jq -c '.[]'` turns an array into them."
+            )
+        return document
 
 
 def _as_null(_: str) -> None:
