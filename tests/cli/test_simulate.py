@@ -4,6 +4,7 @@ import pytest
 
 from coda.cli.engine_flags import SloFlags, Switches
 from coda.cli.simulate import CaseFlags
+from coda.engine.compat import versions
 from coda.errors import UserError
 from coda.sim.estimates import DEPLOYMENTS
 from tests.bench.test_report import read_page
@@ -61,6 +62,13 @@ def test_the_table_and_the_report_hold_every_preset(tmp_path):
 
 def test_a_tier_that_the_profile_did_not_time_is_said_to_be_assumed(tmp_path):
     assert "timed no disk tier: 6.9 GB/s" in coda("simulate", *arguments(tmp_path, load=None))
+
+
+@pytest.mark.parametrize("command", ["simulate", "plan"])
+def test_another_vllm_is_named(command, monkeypatch):
+    monkeypatch.setattr(versions, "vllm", lambda: "0.99.0")
+    with pytest.raises(UserError, match=r"0\.99\.0 is installed.* needs vllm=="):
+        coda(command, "--duration=1")
 
 
 @pytest.mark.parametrize("command", ["simulate", "plan"])

@@ -10,12 +10,12 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from coda.bench.metrics import Result, Slo
 from coda.bench.workload import Load
 from coda.costs.setup import Setup
+from coda.engine.compat import versions
 from coda.errors import UserError
 from coda.settings import Policy
 from coda.sim import DEFAULT_SETUP, setups
@@ -51,8 +51,8 @@ def simulate(sessions: Sequence[Session], case: Case) -> Result:
 
 def import_engine() -> None:
     """It takes seconds, so it is done before any fork. vLLM would log each worker to stdout."""
-    if find_spec("vllm") is None:
-        raise UserError("The simulator needs vLLM. In Coda's folder, run: pip install '.[vllm]'")
+    if mismatch := versions.mismatch():
+        raise UserError(f"{mismatch}. The simulator needs vllm=={versions.TESTED_VLLM}.")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     _warm_up()
