@@ -14,7 +14,7 @@ from coda.kernels.gpu.kernel import decode
 from tests.kernels.cases import make_case
 from tests.kernels.triton_process import run_checks
 
-SHARED_BYTES_PER_SM = {80: 164 << 10, 90: 228 << 10}
+SHARED_BYTES_PER_SM = {80: 164 << 10, 89: 100 << 10, 90: 228 << 10, 100: 228 << 10, 120: 100 << 10}
 TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int32: "i32"}
 
 
@@ -25,7 +25,9 @@ def test_the_kernel_matches_float64():
 def compile_for(capability, geometry, dtype):
     """With the types and alignments that a launch would find."""
     case = make_case(geometry, [40], dtype=dtype)
-    decoder = Decoder(geometry, 256, torch.device("cpu"))
+    max_rows = 1024 if capability in (90, 100) else 256  # vLLM's default --max-num-seqs
+    tuning = Tuning.fitting(SHARED_BYTES_PER_SM[capability])
+    decoder = Decoder(geometry, max_rows, torch.device("cpu"), tuning=tuning)
     rows = map(torch.from_numpy, (case.starts, case.lengths, case.table))
     arguments = decoder.arguments(case.query, case.gpu_cache(), case.query, *rows, case.scale)
     signature, aligned = dict.fromkeys(decode.arg_names, "constexpr"), {}
@@ -49,6 +51,9 @@ def compile_for(capability, geometry, dtype):
         (90, Geometry(32, 4, 128, 256), torch.bfloat16),
         (80, Geometry(9, 3, 64, 16), torch.float16),
         (90, Geometry(16, 2, 256, 16), torch.float16),
+        (89, Geometry(32, 4, 128, 16), torch.bfloat16),
+        (100, Geometry(32, 4, 128, 16), torch.bfloat16),
+        (120, Geometry(16, 2, 256, 16), torch.bfloat16),
     ],
 )
 def test_the_kernel_compiles_and_its_programs_fit_at_once(capability, geometry, dtype, tmp_path):

@@ -17,13 +17,27 @@ _LOG2_E = math.log2(math.e)
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    """Chosen so that `programs_per_sm` fit at once on sm_80 and sm_90. Not tuned on a GPU."""
+    """The kernel's launch parameters. They are chosen to fit, and were never tuned on a GPU."""
 
     tile_bytes: int = 32 * 1024
+    """The KV that a program reads at a time. It keeps two such tiles in shared memory."""
     programs_per_sm: int = 2
     num_warps: int = 4
     num_stages: int = 5
     """The block table's lookup takes stages too: five is the least that double-buffers the KV."""
+
+    @classmethod
+    def fitting(cls, shared_bytes_per_sm: int) -> "Tuning":
+        """Half-size tiles for the 100 KiB of sm_86, sm_89 and sm_120, so two programs still fit."""
+        return cls() if shared_bytes_per_sm >= 160 * 1024 else cls(tile_bytes=16 * 1024)
+
+    @classmethod
+    def default(cls, device: torch.device) -> "Tuning":
+        if device.type != "cuda":
+            return cls()
+        return cls.fitting(
+            torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+        )
 
 
 def supports(geometry: Geometry, dtype: torch.dtype) -> bool:
@@ -46,7 +60,7 @@ class Decoder:
         num_programs: For each KV head. By default, what fills the device once.
         splits: If not 0, cut every request into this many parts whatever its length. This is the
             baseline that balancing is measured against.
-        tuning: Launch parameters.
+        tuning: Launch parameters. By default, those that fit the device.
     """
 
     def __init__(
@@ -57,8 +71,9 @@ class Decoder:
         *,
         num_programs: int | None = None,
         splits: int = 0,
-        tuning: Tuning = Tuning(),
+        tuning: Tuning | None = None,
     ) -> None:
+        tuning = tuning or Tuning.default(device)
         self.geometry, self.max_rows, self.splits = geometry, max_rows, splits
         self.num_programs = (
             max_rows * splits or num_programs or programs_per_head(geometry, device, tuning)
