@@ -1,6 +1,9 @@
 """`coda profile`, and what serving does with its result."""
 
+import hashlib
+import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -58,6 +61,40 @@ def test_another_configuration_never_uses_it_silently(measured, tiny_model, coda
     assert "(dtype is torch.bfloat16, not torch.float32): costs are estimated" in coda_log()[-1]
     with pytest.raises(UserError, match=r"another configuration: dtype is torch\.bfloat16"):
         costs_at_start(tiny_model, other, profile=measured[1])
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--enforce-eager", "enforce_eager is True"),
+        ("--attention-backend=TRITON_ATTN", "attention_backend is TRITON_ATTN"),
+        ('--hf-overrides={"num_hidden_layers": 1}', "hf_overrides is"),
+    ],
+)
+def test_a_flag_that_changes_a_step_needs_its_own_profile(
+    measured, tiny_model, coda_log, flag, named
+):
+    assert costs_at_start(tiny_model, flag).prefill != profiles.read(measured[1]).prefill
+    assert named in coda_log()[-1]
+    with pytest.raises(UserError, match=named):
+        costs_at_start(tiny_model, flag, profile=measured[1])
+
+
+def test_a_version_1_profile_is_found_for_default_flags_and_may_be_named_for_others(
+    measured, tiny_model, tmp_path, monkeypatch, coda_log
+):
+    old = replace(profiles.read(measured[1]), version=1)
+    released = json.loads(Path(__file__).parents[1].joinpath("costs/profile-v1.json").read_text())
+    assert list(old.configuration) == list(released["configuration"])
+    key = json.dumps(old.configuration, sort_keys=True, separators=(",", ":"))
+    digest = hashlib.sha256(key.encode()).hexdigest()[:12]
+    path = tmp_path / "profiles" / f"{Path(tiny_model).name}-{digest}.json"
+    profiles.write(old, path)
+    monkeypatch.setenv("CODA_HOME", str(tmp_path))
+    assert costs_at_start(tiny_model).prefill == old.prefill
+    assert costs_at_start(tiny_model, "--enforce-eager").prefill != old.prefill
+    assert costs_at_start(tiny_model, "--enforce-eager", profile=path).prefill == old.prefill
+    assert any("too old to record enforce_eager" in line for line in coda_log())
 
 
 def test_a_stored_profile_that_is_damaged_stops_the_start(measured, tiny_model):

@@ -63,7 +63,7 @@ def test_the_summary_gives_errors_slower_splits_and_the_ranking():
     assert PROFILE.summary() == [
         "Attention, on 40 held-out shapes: duration error 4.2%, cohort gain error 1.3%.",
         "Two cohorts were chosen for 12 of them, and were in fact slower for 1.",
-        "Time on mixed lengths, fastest plan first: balanced 0.88x, cohorts 0.90x, whole 1.00x.",
+        "Time of a step, fastest plan first: balanced 0.88x, cohorts 0.90x, whole 1.00x.",
     ]
 
 

@@ -31,7 +31,7 @@ def test_a_profile_saved_on_windows_reads_the_same(tmp_path):
         (lambda text: '{"a":' * 100_000, "is damaged"),
         (lambda text: text + " " * profiles.MAX_BYTES, "over 16 MiB"),
         (lambda text: text.replace("coda-profile", "other"), "not a Coda profile"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2. Upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3. Upgrade"),
         (lambda text: text.replace('"times_ms": [', '"times_ms": [1e9,', 1), "one time for each"),
         (lambda text: text.replace('"prefill"', '"refill"'), "missing required field `prefill`"),
     ],

@@ -122,7 +122,7 @@ class AttentionProfile:
     gain: GainModel | None
     validation: Validation
     relative_time: dict[str, float]
-    """By plan that can run here: its time on mixed lengths, over the whole batch's."""
+    """By plan that can run here: the time of a step on mixed lengths, over that under `whole`."""
 
     def __post_init__(self) -> None:
         times = self.relative_time
@@ -131,9 +131,9 @@ class AttentionProfile:
         if unknown := sorted(times.keys() - _PLANS):
             raise ValueError(f"{unknown[0]!r} is no attention plan")
 
-    def fastest(self, default: str) -> str:
+    def fastest(self, default: str, *, with_cohorts: bool = True) -> str:
         """The fastest plan. Within measuring noise of it, `default` wins."""
-        times = self.relative_time
+        times = {p: t for p, t in self.relative_time.items() if with_cohorts or p != "cohorts"}
         best = min(times, key=times.__getitem__)
         return default if times.get(default, math.inf) <= times[best] * (1 + _NOISE) else best
 
@@ -146,7 +146,7 @@ class AttentionProfile:
             f"{held_out.duration_error:.1%}, cohort gain error {gain_error}.",
             f"Two cohorts were chosen for {held_out.num_splits} of them, "
             f"and were in fact slower for {held_out.num_slower_splits}.",
-            "Time on mixed lengths, fastest plan first: "
+            "Time of a step, fastest plan first: "
             + ", ".join(f"{plan} {time:.2f}x" for plan, time in ranked)
             + ".",
         ]

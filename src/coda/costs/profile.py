@@ -16,8 +16,11 @@ from coda.costs.state import PrefillCosts
 from coda.errors import UserError
 
 FORMAT = "coda-profile"
-VERSION = 1
+VERSION = 2
+"""Version 1 has the same fields. It records less of the configuration, and its `relative_time` is
+of attention alone, in steps that only decode."""
 MAX_BYTES = 16 << 20
+_UNSET = "the default"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,11 +40,11 @@ class Profile:
     """Of the engine that was measured. With `decode`, it lets the profile stand in for a setup."""
 
     def differences(self, configuration: Mapping[str, str]) -> list[str]:
-        return [
-            f"{name} is {configuration.get(name)}, not {self.configuration.get(name)}"
-            for name in sorted({*configuration, *self.configuration})
-            if configuration.get(name) != self.configuration.get(name)
-        ]
+        names = sorted({*configuration, *self.configuration})
+        pairs = (
+            (n, configuration.get(n, _UNSET), self.configuration.get(n, _UNSET)) for n in names
+        )
+        return [f"{name} is {now}, not {then}" for name, now, then in pairs if now != then]
 
 
 class _Header(msgspec.Struct):
@@ -49,10 +52,11 @@ class _Header(msgspec.Struct):
     version: int
 
 
-def stored_path(directory: Path, configuration: Mapping[str, str]) -> Path:
+def stored_path(directory: Path, configuration: Mapping[str, str], version: int = VERSION) -> Path:
+    """Each version has its own name, so that an older Coda still finds a file that it can read."""
     digest = hashlib.sha256(msgspec.json.encode(configuration, order="sorted")).hexdigest()
     model = re.sub(r"[^\w.-]", "_", Path(configuration["model"]).name)[:80]
-    return directory / f"{model}-{digest[:12]}.json"
+    return directory / f"{model}-{digest[:12]}{f'.v{version}' * (version > 1)}.json"
 
 
 def read(path: Path) -> Profile:

@@ -1,22 +1,26 @@
 """What Coda reads from vLLM's configuration: its own settings and the profile."""
 
+import functools
 import os
 import platform
 import re
 from importlib.metadata import version
 from pathlib import Path
 
-from vllm.config import VllmConfig
+from vllm import envs
+from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.platforms import current_platform
 
 from coda.costs import profile as profiles
 from coda.costs.profile import Profile
+from coda.engine.log import logger
 from coda.engine.start.additions import read_settings
 from coda.errors import UserError
 from coda.settings import Policy, WorkerSettings, home
 
 HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 """What vLLM puts in place of a model's name when the hub is offline."""
+_graph_modes: dict[str, CUDAGraphMode] = {}
 
 
 def worker_settings(config: VllmConfig) -> WorkerSettings:
@@ -37,14 +41,25 @@ def configuration(config: VllmConfig) -> dict[str, str]:
         "parallelism": f"tp{parallel.tensor_parallel_size} pp{parallel.pipeline_parallel_size}",
         "device": _device_name(),
         "vllm": version("vllm"),
+        **_departures(config),
     }
     return {name: str(value) for name, value in facts.items()}
 
 
+def requested_graph_mode(config: VllmConfig) -> CUDAGraphMode:
+    """The CUDA graph mode as of the first call, before an attention backend narrows it."""
+    return _graph_modes.setdefault(config.instance_id, config.compilation_config.cudagraph_mode)
+
+
 def profile_path(config: VllmConfig) -> Path:
+    """The file that the settings name, or else the stored one of the latest version."""
     if chosen := worker_settings(config).profile_path:
         return Path(chosen)
-    return profiles.stored_path(home() / "profiles", configuration(config))
+    stored = [
+        profiles.stored_path(home() / "profiles", configuration(config), number)
+        for number in range(profiles.VERSION, 0, -1)
+    ]
+    return next(filter(Path.exists, stored), stored[0])
 
 
 def load_profile(config: VllmConfig) -> Profile | None:
@@ -52,13 +67,55 @@ def load_profile(config: VllmConfig) -> Profile | None:
     settings, path = worker_settings(config), profile_path(config)
     if not (settings.use_profile and (settings.profile_path or path.exists())):
         return None
-    profile = profiles.read(path)
-    if differences := profile.differences(configuration(config)):
+    profile, wanted = profiles.read(path), configuration(config)
+    if profile.version == 1 and (unrecorded := _departures(config)):
+        wanted = {name: value for name, value in wanted.items() if name not in unrecorded}
+        warn_once(
+            f"The profile {path} is too old to record {', '.join(unrecorded)}. It is used because "
+            "--profile names it. Run `coda profile` again unless it was measured with these flags."
+        )
+    if differences := profile.differences(wanted):
         raise UserError(
             f"The profile {path} is of another configuration: {'; '.join(differences)}. "
             "Run `coda profile` with the flags that you serve with."
         )
     return profile
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For what is worked out several times while vLLM starts."""
+    logger.warning(message)
+
+
+def _departures(config: VllmConfig) -> dict[str, object]:
+    """Settings that change a step's time, where they are not vLLM's default.
+
+    Leaving the defaults out keeps the configuration equal to that of a version 1 profile.
+    """
+    model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    attention, graphs = config.attention_config, requested_graph_mode(config)
+    on_gpu = not current_platform.is_cpu()
+    decode_size = parallel.decode_context_parallel_size
+    prefill_size = parallel.prefill_context_parallel_size
+    facts = {
+        "speculation": draft
+        and f"{draft.method} with {draft.model}, {draft.num_speculative_tokens} tokens",
+        "attention_backend": attention.backend and attention.backend.name,
+        "attention_backends": sorted((k, b.name) for k, b in attention.backend_per_kind.items()),
+        "flash_attn_version": attention.flash_attn_version,
+        "moe_backend": config.kernel_config.moe_backend.removeprefix("auto"),
+        "enforce_eager": model.enforce_eager,
+        "cudagraph_mode": on_gpu and graphs != CUDAGraphMode.FULL_AND_PIECEWISE and graphs.name,
+        "async_scheduling": on_gpu and not config.scheduler_config.async_scheduling and "off",
+        "expert_parallel": parallel.enable_expert_parallel,
+        "context_parallel": decode_size * prefill_size > 1 and f"{decode_size}, {prefill_size}",
+        "lora": config.lora_config is not None,
+        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
+        "cpu_offload_gb": config.offload_config.uva.cpu_offload_gb,
+        "hf_overrides": isinstance(model.hf_overrides, dict) and model.hf_overrides,
+    }
+    return {name: value for name, value in facts.items() if value}
 
 
 def num_threads() -> int:

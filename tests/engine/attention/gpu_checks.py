@@ -145,6 +145,17 @@ def test_other_kinds_of_layer_work_or_fall_back(
     assert ran == counted
 
 
+def test_an_output_that_a_cached_graph_quantizes_is_scaled(config, tmp_path):
+    configure(config, "balanced", tmp_path)
+    case = make_case(GEOMETRY, [2, 9, 30], dtype=DTYPE)
+    layer, group = make_group(config)
+    metadata = group.build_metadata(step_of(case))
+    query, cache = case.query.to(DEVICE), case.gpu_cache().to(DEVICE)
+    half = torch.tensor(0.5, device=DEVICE)
+    out = layer.impl.forward(layer, query, None, None, cache, metadata, query.clone(), half)
+    case.check(out * half)
+
+
 def test_a_quantised_cache_is_not_balanced(config, tmp_path):
     configure(config, "balanced", tmp_path)
     _, group = make_group(config, cache_dtype=torch.uint8)
@@ -199,7 +210,7 @@ def test_vllms_backends_stay_unless_a_plan_needs_ours(
 ):
     configure(config, plan, tmp_path, profile)
     config.speculative_config = SimpleNamespace() if speculating else None
-    assert gpu.install(config) == installed
+    gpu.install(config)
     for registered in REGISTERED:
         backend = registered.get_class()
         assert issubclass(backend.get_impl_cls(), gpu.DividingImpl) == installed
@@ -258,6 +269,8 @@ def test_the_profiler_times_every_plan_beside_vllms_own_backend(config):
     lengths = np.array([3, 5, 20, 40])
     for division in (WHOLE, Division(gpu.Plan.COHORTS, 2), BALANCED):
         assert rig.prepare(lengths, division)() > 0
+    for division in (WHOLE, BALANCED):
+        assert rig.prepare(lengths, division, new_tokens=9)() > 0
     assert isinstance(rig.impl, gpu.DividingImpl)
     assert type(layer.impl) is stock.get_impl_cls()
 

@@ -30,7 +30,7 @@ def always_splitting(**relative_time):
     )
 
 
-def configure(config, plan, folder, attention=None):
+def configure(config, plan, folder, attention=None, version=profiles.VERSION):
     """Give a vLLM configuration Coda's settings, and a profile file if there is `attention`."""
     from coda.engine.config import configuration
 
@@ -39,6 +39,7 @@ def configure(config, plan, folder, attention=None):
         path = folder / "profile.json"
         prefill = PrefillCosts.fit([(16, 0, 1.0), (256, 0, 9.0), (256, 256, 11.0)])
         profile = profiles.Profile(
+            version=version,
             configuration=configuration(config),
             prefill=prefill,
             attention=attention,

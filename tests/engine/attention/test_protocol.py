@@ -4,8 +4,16 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from coda.costs.curve import Curve
 from coda.engine.attention.planner import WHOLE, Division
-from coda.engine.attention.protocol import MAX_SHAPES, MIN_SHAPES, Limits, Protocol, draw_shapes
+from coda.engine.attention.protocol import (
+    MAX_SHAPES,
+    MIN_SHAPES,
+    Limits,
+    Protocol,
+    RestOfStep,
+    draw_shapes,
+)
 from coda.settings import Attention
 
 LIMITS = Limits(batch_size=64, context_tokens=131_072, num_blocks=20_000, block_size=256)
@@ -41,6 +49,36 @@ def test_where_they_cost_nothing_no_split_is_chosen():
     profile = Protocol(even, LIMITS, can_balance=False).run(budget_s=1e6)
     assert profile.validation.num_splits == 0
     assert profile.relative_time == {"whole": 1.0, "cohorts": 1.0}
+
+
+def rest_of_step(step_ms, without_graph_ms=None):
+    """A step takes about as long whatever its rows, and a prefill has no full graph."""
+    prefill_ms = without_graph_ms or step_ms
+    rows = Curve((1, 64), (step_ms, step_ms * 1.01))
+    return RestOfStep(rows, Curve((16, 256), (prefill_ms, prefill_ms * 1.1)), has_full_graphs=True)
+
+
+def fastest(step_ms, rest, can_balance=True):
+    protocol = Protocol(simulated(step_ms), LIMITS, can_balance, rest=rest)
+    return protocol.run(budget_s=1e6).fastest("whole")
+
+
+def test_cohorts_are_not_chosen_where_full_graphs_are_worth_more():
+    def step_ms(lengths, division, new_tokens=1):
+        return padding(lengths, division)
+
+    assert fastest(step_ms, rest_of_step(5), can_balance=False) == "cohorts"
+    assert fastest(step_ms, rest_of_step(5, without_graph_ms=30), can_balance=False) == "whole"
+
+
+def test_a_gain_in_mixed_steps_alone_counts_by_its_share_of_the_step():
+    def step_ms(lengths, division, new_tokens=1):
+        is_slow = new_tokens > 1 and division.plan != Attention.BALANCED
+        return 1e-4 * lengths.sum() * (3 if is_slow else 1)
+
+    assert fastest(step_ms, rest=None) == "whole"
+    assert fastest(step_ms, rest_of_step(5)) == "balanced"
+    assert fastest(step_ms, rest_of_step(5000)) == "whole"
 
 
 def test_splits_that_lose_on_unseen_shapes_are_reported():

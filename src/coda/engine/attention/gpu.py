@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import envs
-from vllm.config import VllmConfig, get_layers_from_vllm_config
+from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backend import (
@@ -28,8 +28,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from coda.engine.attention.planner import WHOLE, Division, guard
-from coda.engine.attention.selection import chosen_plan, geometry_of, planner_for
-from coda.engine.log import logger
+from coda.engine.attention.selection import chosen_plan, geometry_of, missing_profile, planner_for
+from coda.engine.config import worker_settings
 from coda.kernels.gpu.attention import Decoder, supports
 from coda.settings import Attention as Plan
 
@@ -193,7 +193,9 @@ class DividingImpl(AttentionImpl):
     ) -> torch.Tensor:
         scales = (output_scale, output_block_scale)
         launches = getattr(attn_metadata, "coda_launches", None)
-        if launches is None:
+        # A compiled graph from vLLM's cache may fuse the output's quantization: its key holds the
+        # plan that was asked for, and `auto` means another once there is a profile.
+        if launches is None or output_scale is not None:
             return super().forward(
                 layer, query, key, value, kv_cache, attn_metadata, output, *scales
             )
@@ -237,14 +239,35 @@ def __getattr__(name: str) -> Any:
     return dividing(resolve_obj_by_qualname(AttentionBackendEnum[BACKENDS[name]].value))
 
 
-def install(config: VllmConfig) -> bool:
+def install(config: VllmConfig) -> None:
     """Put the dividing backends in the place of vLLM's, if this worker's plan needs them."""
-    if chosen_plan(config, Plan.WHOLE) == Plan.WHOLE:
-        return False
-    if found := obstacle(config):
-        logger.warning("Attention stays vLLM's own, because of %s.", found)
-        return False
+    if chosen_plan(config, Plan.WHOLE) == Plan.WHOLE or obstacle(config):
+        return
     for name, registered in BACKENDS.items():
         if not (backend := AttentionBackendEnum[registered]).is_overridden():
             register_backend(backend, f"{__name__}.{name}")
-    return True
+
+
+def keep_piecewise_graphs(config: VllmConfig) -> None:
+    """For layers that run `cohorts`. When a backend refuses full CUDA graphs, vLLM falls back to
+    piecewise ones only for a compiled model, and would leave a "breakable graph" one with none.
+    """
+    compilation = config.compilation_config
+    has_both = compilation.cudagraph_mode == CUDAGraphMode.FULL_AND_PIECEWISE
+    if has_both and chosen_plan(config, Plan.WHOLE) == Plan.COHORTS:
+        compilation.cudagraph_mode = CUDAGraphMode.PIECEWISE
+
+
+def why_undivided(config: VllmConfig, backend: Any) -> str:
+    """A note for the user of a worker that runs vLLM's own `backend`. Empty under `whole`."""
+    if worker_settings(config).policy.attention == Plan.WHOLE:
+        return ""
+    if found := obstacle(config):
+        why = f"Coda does not divide steps with {found}."
+    elif backend.__name__ not in BACKENDS:
+        why = f"Coda extends only {' and '.join(BACKENDS.values())}. See --attention-backend."
+    elif chosen_plan(config, Plan.WHOLE) == Plan.WHOLE:
+        why = missing_profile(config) or "No profile shows a faster plan. See `coda profile`."
+    else:
+        why = "The model or --worker-cls names a class of its own."
+    return f"Attention is vLLM's own {backend.get_name()}. {why}"

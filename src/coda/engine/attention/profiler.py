@@ -13,7 +13,8 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from coda.costs.attention import AttentionProfile
 from coda.engine.attention.planner import Division
-from coda.engine.attention.protocol import MIN_CONTEXT, Clock, Limits, Protocol
+from coda.engine.attention.protocol import MIN_CONTEXT, Clock, Limits, Protocol, RestOfStep
+from coda.engine.attention.report import leading_group
 from coda.engine.attention.selection import leading_layer
 from coda.engine.log import logger
 from coda.settings import Attention as Plan
@@ -24,12 +25,12 @@ _SHARING = 2
 """Requests share prefixes, so a step attends to more KV than the cache holds: up to twice."""
 
 
-def profile_attention(worker: Any, quick: bool) -> AttentionProfile | None:
+def profile_attention(
+    worker: Any, quick: bool, rest: RestOfStep | None = None
+) -> AttentionProfile | None:
     """Profile an idle worker, whose KV cache is only read. None if it has no plan to choose."""
     config = worker.vllm_config
-    name = leading_layer(config)
-    groups = itertools.chain.from_iterable(worker.model_runner.attn_groups)
-    group = next((group for group in groups if name in group.layer_names), None)
+    group = leading_group(worker) if leading_layer(config) else None
     with set_current_vllm_config(config), torch.inference_mode():
         backend = None if group is None else _dividing(group.backend)
         if backend is not None:
@@ -40,7 +41,7 @@ def profile_attention(worker: Any, quick: bool) -> AttentionProfile | None:
                 and limits.num_blocks >= 2
                 and limits.context_tokens >= MIN_CONTEXT
             ):
-                protocol = Protocol(rig.prepare, limits, can_balance=Plan.BALANCED in plans)
+                protocol = Protocol(rig.prepare, limits, Plan.BALANCED in plans, rest=rest)
                 return protocol.run(_QUICK_BUDGET_S if quick else _BUDGET_S)
     logger.warning("Attention is not profiled: it runs only one way in this configuration.")
     return None
@@ -56,7 +57,7 @@ def _dividing(backend: Any) -> Any:
 
 
 class Rig:
-    """Runs decode steps of given lengths through one group of layers."""
+    """Runs steps of given context lengths through one group of layers."""
 
     def __init__(self, config: Any, group: Any, backend: Any) -> None:
         every = get_layers_from_vllm_config(config, Attention).values()
@@ -88,10 +89,11 @@ class Rig:
             return min(num_blocks, backed * group.kv_cache_spec.block_size // spec.block_size)
         return num_blocks
 
-    def prepare(self, lengths: np.ndarray, division: Division) -> Clock:
-        layer = self.layer
-        metadata = self.builder.build_divided(self._step(lengths), division)
-        shape = (len(lengths), layer.num_heads, layer.head_size)
+    def prepare(self, lengths: np.ndarray, division: Division, new_tokens: int = 1) -> Clock:
+        """The last request has `new_tokens`, and the others decode."""
+        layer, step = self.layer, self._step(lengths, new_tokens)
+        metadata = self.builder.build_divided(step, division)
+        shape = (step.num_actual_tokens, layer.num_heads, layer.head_size)
         query = torch.randn(shape, dtype=layer.dtype, device=self.device)
         out = torch.empty_like(query)
         if layer.query_quant is not None:
@@ -104,12 +106,13 @@ class Rig:
         measure_ms = _gpu_ms if self.device.type == "cuda" else _cpu_ms
         return lambda: measure_ms(run) * self.num_layers / self.layers_per_run
 
-    def _step(self, lengths: np.ndarray) -> CommonAttentionMetadata:
+    def _step(self, lengths: np.ndarray, new_tokens: int) -> CommonAttentionMetadata:
         size, counts = len(lengths), -(-lengths // self.limits.block_size)
         width = -(-self.limits.context_tokens // self.limits.block_size)
         table = np.zeros((size, width), np.int32)
         table[np.arange(width) < counts[:, None]] = self.blocks[: counts.sum()]
         starts = torch.arange(size + 1, dtype=torch.int32)
+        starts[-1] = num_tokens = size - 1 + new_tokens
         on_host = torch.tensor(lengths, dtype=torch.int32)
         return CommonAttentionMetadata(
             query_start_loc=starts.to(self.device),
@@ -117,11 +120,11 @@ class Rig:
             seq_lens=on_host.to(self.device),
             seq_lens_cpu_upper_bound=on_host,
             num_reqs=size,
-            num_actual_tokens=size,
-            max_query_len=1,
+            num_actual_tokens=num_tokens,
+            max_query_len=new_tokens,
             max_seq_len=int(lengths.max()),
             block_table_tensor=torch.from_numpy(table).to(self.device),
-            slot_mapping=torch.full((size,), -1, device=self.device),
+            slot_mapping=torch.full((num_tokens,), -1, device=self.device),
         )
 
 

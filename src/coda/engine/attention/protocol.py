@@ -10,6 +10,7 @@ import numpy as np
 
 from coda.costs.attention import AttentionProfile, Validation
 from coda.costs.attention_fit import Timing, fit_domain, fit_duration, fit_gain
+from coda.costs.curve import Curve
 from coda.engine.attention.planner import BALANCED, WHOLE, Division
 from coda.policy.cohorts import CohortRules, CompatibilityAware
 from coda.settings import Attention
@@ -19,6 +20,8 @@ MIN_SHAPES, MAX_SHAPES = 15, 250
 MIN_CONTEXT = 16
 _VALIDATION_SHARE = 0.2
 _MAX_LENGTH_RATIO = 32
+PREFILL_TOKENS, SHAPES_PER_MIXED_STEP = 256, 3
+"""Every third shape is also timed as a mixed step, in which one request prefills 256 tokens."""
 
 Clock = Callable[[], float]
 """Runs one step's attention, and returns its milliseconds."""
@@ -35,11 +38,39 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
+class RestOfStep:
+    """What a step costs beside attention to its context, from the profile's other curves."""
+
+    rows: Curve
+    prefill: Curve
+    has_full_graphs: bool
+
+    def ms(self, num_decodes: int, prefill_tokens: int = 0) -> float:
+        """Each curve includes one pass over the weights, which the rows of a step share."""
+        one_pass_ms = self.rows.times_ms[0]
+        extra_ms = max(0.0, self.prefill(prefill_tokens) - one_pass_ms) if prefill_tokens else 0.0
+        return max(one_pass_ms, self.rows(num_decodes)) + extra_ms
+
+    @property
+    def graph_loss_ms(self) -> float:
+        """What a decode step loses without its full CUDA graph.
+
+        The smallest prefill runs without one, so it is compared with as many decoding rows. That
+        errs high, because a prefill is timed alone while decode steps overlap.
+        """
+        loss_ms = self.prefill.times_ms[0] - self.ms(int(self.prefill.sizes[0]))
+        return max(0.0, loss_ms) if self.has_full_graphs else 0.0
+
+
+@dataclass(frozen=True, slots=True)
 class Protocol:
-    prepare: Callable[[np.ndarray, Division], Clock]
+    prepare: Callable[..., Clock]
+    """Takes the context lengths, a `Division` and, for a mixed step, the last row's new tokens."""
     limits: Limits
     can_balance: bool = True
     rules: CohortRules = CohortRules()  # noqa: RUF009 (frozen)
+    rest: RestOfStep | None = None
+    """Without it, plans are compared by attention alone, in steps that only decode."""
 
     def run(self, budget_s: float) -> AttentionProfile:
         """Time as many shapes as fit the budget, but at least `MIN_SHAPES`.
@@ -48,12 +79,15 @@ class Protocol:
         residuals, and a last fifth is timed at the very cuts that the finished policy picks.
         """
         shapes, timings = draw_shapes(self.limits), list[Timing]()
+        mixed: list[dict[Attention, float]] = []
         deadline = time.monotonic() + budget_s * (1 - _VALIDATION_SHARE)
         least, most = (n * (1 - _VALIDATION_SHARE) for n in (MIN_SHAPES, MAX_SHAPES))
         while len(timings) < least or (len(timings) < most and time.monotonic() < deadline):
             lengths = next(shapes)
             cuts = self.rules.cuts(lengths).tolist()
             timings.append(self.time(lengths, cuts and [cuts[0], min(cuts), max(cuts)]))
+            if self.rest and len(timings) % SHAPES_PER_MIXED_STEP == 1:
+                mixed.append(self._mixed_step_ms(lengths, self.rest))
         calibration = timings[3::4]
         fitting = [timing for i, timing in enumerate(timings) if i % 4 != 3]
         policy = CompatibilityAware(
@@ -75,20 +109,48 @@ class Protocol:
             policy.duration,
             policy.gain,
             validate(policy, held_out),
-            relative_times(policy, timings + held_out),
+            relative_times([self._decode_step_ms(policy, t) for t in timings + held_out] + mixed),
         )
 
     def time(self, lengths: np.ndarray, cuts: Sequence[int] | np.ndarray) -> Timing:
         splits = [Division(Attention.COHORTS, cut) for cut in sorted(set(map(int, cuts)))]
+        ms = self._measure(lengths, splits)
+        return Timing(lengths, ms[WHOLE], {d.cut: ms[d] for d in splits}, ms.get(BALANCED))
+
+    def _measure(
+        self, lengths: np.ndarray, splits: Sequence[Division], *new_tokens: int
+    ) -> dict[Division, float]:
         divisions = [WHOLE, *splits, *([BALANCED] if self.can_balance else [])]
         samples: dict[Division, list[float]] = {division: [] for division in divisions}
         for _ in range(PASSES):
             for division in divisions:
-                clock = self.prepare(lengths, division)
+                clock = self.prepare(lengths, division, *new_tokens)
                 samples[division] += [clock() for _ in range(WARM_UPS + REPETITIONS)][WARM_UPS:]
             divisions.reverse()  # so that drift favours neither end
-        ms = {division: statistics.median(times) for division, times in samples.items()}
-        return Timing(lengths, ms[WHOLE], {d.cut: ms[d] for d in splits}, ms.get(BALANCED))
+        return {division: statistics.median(times) for division, times in samples.items()}
+
+    def _decode_step_ms(self, policy: CompatibilityAware, timing: Timing) -> dict[Attention, float]:
+        """By plan, as it would be served: `cohorts` splits only where the policy says so."""
+        ms = dict.fromkeys((Attention.WHOLE, Attention.COHORTS), timing.whole_ms)
+        if (chosen := policy.choose(timing.lengths)) is not None:
+            nearest = min(timing.cohorts_ms, key=lambda cut: abs(cut - chosen))
+            ms[Attention.COHORTS] = timing.cohorts_ms[nearest] + policy.rules.launch_ms
+        if timing.balanced_ms:
+            ms[Attention.BALANCED] = timing.balanced_ms
+        if self.rest is None:
+            return ms
+        ms[Attention.COHORTS] += self.rest.graph_loss_ms
+        return {plan: time_ms + self.rest.ms(len(timing.lengths)) for plan, time_ms in ms.items()}
+
+    def _mixed_step_ms(self, lengths: np.ndarray, rest: RestOfStep) -> dict[Attention, float]:
+        """By plan, when the median request prefills. `cohorts` never splits such a step."""
+        middle = len(lengths) // 2
+        lengths = np.append(np.delete(lengths, middle), lengths[middle])
+        new_tokens = min(PREFILL_TOKENS, int(lengths[-1]))
+        measured = self._measure(lengths, [], new_tokens)
+        measured[Division(Attention.COHORTS)] = measured[WHOLE]
+        rest_ms = rest.ms(len(lengths) - 1, new_tokens)
+        return {division.plan: time_ms + rest_ms for division, time_ms in measured.items()}
 
 
 def draw_shapes(limits: Limits) -> Iterator[np.ndarray]:
@@ -134,19 +196,9 @@ def validate(policy: CompatibilityAware, held_out: Sequence[Timing]) -> Validati
     )
 
 
-def relative_times(policy: CompatibilityAware, timings: Sequence[Timing]) -> dict[str, float]:
-    """Each plan's geometric mean time over the whole batch's, as it would be served."""
-
-    def cohorts_ms(timing: Timing) -> float:
-        chosen = policy.choose(timing.lengths)
-        if chosen is None:
-            return timing.whole_ms
-        nearest = min(timing.cohorts_ms, key=lambda cut: abs(cut - chosen))
-        return timing.cohorts_ms[nearest] + policy.rules.launch_ms
-
-    ratios = {
-        Attention.WHOLE: [1.0],
-        Attention.COHORTS: [cohorts_ms(t) / t.whole_ms for t in timings],
-        Attention.BALANCED: [t.balanced_ms / t.whole_ms for t in timings if t.balanced_ms],
+def relative_times(steps: Sequence[dict[Attention, float]]) -> dict[str, float]:
+    """Each plan's time over that of `whole`, as a geometric mean over the steps."""
+    return {
+        plan.value: statistics.geometric_mean(ms[plan] / ms[Attention.WHOLE] for ms in steps)
+        for plan in steps[0]
     }
-    return {plan.value: statistics.geometric_mean(each) for plan, each in ratios.items() if each}

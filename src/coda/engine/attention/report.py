@@ -53,17 +53,19 @@ class AttentionReports:
 
 def report(worker: Any) -> AttentionReport:
     """Runs in the model's process, and reads the plan off the backend that vLLM has built."""
-    from coda.engine.attention import planner, selection
+    from coda.engine.attention import planner
 
-    group, config = leading_group(worker), worker.vllm_config
-    active = group and getattr(group.get_metadata_builder(), "planner", None)
-    plan = active.plan if active and planner.guard.is_sound else Attention.WHOLE
-    notes = []
-    if active and active.fallback:
-        notes.append(active.fallback)
-    elif group and not active and (why := selection.why_vllms_own(config, group.backend)):
-        notes.append(why)
-    return AttentionReport(plan, notes, planner.steps_by_plan(), planner.guard.is_sound)
+    plan, note = Attention.WHOLE, ""
+    if group := leading_group(worker):
+        if active := getattr(group.get_metadata_builder(), "planner", None):
+            plan, note = active.plan if planner.guard.is_sound else plan, active.fallback
+        else:
+            from coda.engine.attention.gpu import why_undivided
+
+            note = why_undivided(worker.vllm_config, group.backend)
+    return AttentionReport(
+        plan, [note] * bool(note), planner.steps_by_plan(), planner.guard.is_sound
+    )
 
 
 def leading_group(worker: Any) -> Any:

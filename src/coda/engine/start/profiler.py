@@ -12,14 +12,17 @@ from vllm import EngineArgs, LLMEngine, SamplingParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.request import Request, RequestStatus
 
+from coda.costs import profile as profiles
 from coda.costs.curve import Curve
 from coda.costs.decode import DecodeCosts
 from coda.costs.profile import Profile
 from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.engine.attention.profiler import profile_attention
-from coda.engine.config import configuration, profile_path
+from coda.engine.attention.protocol import RestOfStep
+from coda.engine.config import configuration, requested_graph_mode
 from coda.errors import UserError
+from coda.settings import home
 
 MAX_TOKENS = 131_072
 SMALLEST_PREFILL = 16
@@ -48,7 +51,7 @@ class Profiler:
 
     @property
     def default_path(self) -> Path:
-        return profile_path(self._config)
+        return profiles.stored_path(home() / "profiles", configuration(self._config))
 
     def run(self) -> Profile:
         self._prefill_ms(self._tokens(SMALLEST_PREFILL * 4))  # Warm-up.
@@ -70,15 +73,18 @@ class Profiler:
         if tiers and tiers.disk:
             self._report("Loading from disk")
             load = self._transfer_curve(context, from_disk=True)
-        self._report("Decode attention")
-        attention, *_ = self._engine.collective_rpc(profile_attention, args=(self._quick,))
+        self._report("Attention")
+        prefill, decode = PrefillCosts.fit(samples), DecodeCosts.fit(short, long)
+        has_full_graphs = requested_graph_mode(self._config).has_full_cudagraphs()
+        rest = RestOfStep(decode.rows, prefill.tokens, has_full_graphs)
+        attention, *_ = self._engine.collective_rpc(profile_attention, args=(self._quick, rest))
         return Profile(
             configuration=configuration(self._config),
-            prefill=PrefillCosts.fit(samples),
+            prefill=prefill,
             restore=restore,
             load=load,
             attention=attention,
-            decode=DecodeCosts.fit(short, long),
+            decode=decode,
             capacity=self._capacity(),
         )
 
