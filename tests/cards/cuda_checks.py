@@ -227,6 +227,15 @@ def test_the_plan_and_the_graphs_that_result(
     assert configuration(config) == measured_for, "the scheduler looks for the profile later"
 
 
+def test_a_profile_that_changes_while_serving_is_not_read_again(configured, start, tmp_path):
+    name, config = configured("H100")
+    configure(config, "auto", tmp_path, always_splitting(balanced=1.5))
+    assert "No profile shows a faster plan" in start(name, config).notes
+    (tmp_path / "profile.json").write_text("damaged")
+    backend = AttentionBackendEnum.FLASH_ATTN.get_class()
+    assert "No profile shows a faster plan" in gpu.why_undivided(config, backend)
+
+
 def test_a_breakable_graph_model_keeps_graphs_under_cohorts(
     configured, start, tmp_path, monkeypatch
 ):

@@ -1,6 +1,5 @@
 """What Coda reads from vLLM's configuration: its own settings and the profile."""
 
-import functools
 import os
 import platform
 import re
@@ -21,6 +20,7 @@ from coda.settings import Policy, WorkerSettings, home
 HUB_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 """What vLLM puts in place of a model's name when the hub is offline."""
 _graph_modes: dict[str, CUDAGraphMode] = {}
+_profiles: dict[tuple[str, str | None], Profile | None] = {}
 
 
 def worker_settings(config: VllmConfig) -> WorkerSettings:
@@ -63,14 +63,21 @@ def profile_path(config: VllmConfig) -> Path:
 
 
 def load_profile(config: VllmConfig) -> Profile | None:
-    """This configuration's profile, if it has one. A damaged or foreign one is an error."""
-    settings, path = worker_settings(config), profile_path(config)
-    if not (settings.use_profile and (settings.profile_path or path.exists())):
-        return None
+    """This engine's profile, if any. It is read once, so all of Coda's parts see the same one."""
+    settings = worker_settings(config)
+    if (key := (config.instance_id, settings.profile_path)) not in _profiles:
+        path = profile_path(config)
+        is_there = settings.use_profile and (settings.profile_path or path.exists())
+        _profiles[key] = _read_profile(path, config) if is_there else None
+    return _profiles[key]
+
+
+def _read_profile(path: Path, config: VllmConfig) -> Profile:
+    """A damaged profile, or one of another configuration, is an error."""
     profile, wanted = profiles.read(path), configuration(config)
     if profile.version == 1 and (unrecorded := _departures(config)):
         wanted = {name: value for name, value in wanted.items() if name not in unrecorded}
-        warn_once(
+        logger.warning(
             f"The profile {path} is too old to record {', '.join(unrecorded)}. It is used because "
             "--profile names it. Run `coda profile` again unless it was measured with these flags."
         )
@@ -80,12 +87,6 @@ def load_profile(config: VllmConfig) -> Profile | None:
             "Run `coda profile` with the flags that you serve with."
         )
     return profile
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    """For what is worked out several times while vLLM starts."""
-    logger.warning(message)
 
 
 def _departures(config: VllmConfig) -> dict[str, object]:

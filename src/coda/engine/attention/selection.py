@@ -1,5 +1,6 @@
 """Which plan a worker follows, given its settings, its profile and its model."""
 
+import functools
 from collections.abc import Collection
 
 from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
@@ -7,10 +8,13 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 from coda.engine.attention.planner import Planner
-from coda.engine.config import load_profile, requested_graph_mode, warn_once, worker_settings
+from coda.engine.config import load_profile, requested_graph_mode, worker_settings
+from coda.engine.log import logger
 from coda.kernels.geometry import Geometry
 from coda.policy.cohorts import CompatibilityAware
 from coda.settings import Attention as Plan
+
+_warn_once = functools.cache(logger.warning)  # vLLM builds a planner for each group of layers.
 
 
 def chosen_plan(config: VllmConfig, default: Plan) -> Plan:
@@ -48,7 +52,7 @@ def planner_for(
         fallback = f"Attention runs as one batch in the layers that the {plan} plan does not cover."
         plan = Plan.WHOLE
     if fallback:
-        warn_once(fallback)
+        _warn_once(fallback)
     cohorts = None
     if plan == Plan.COHORTS and (profile := load_profile(config)) and (costs := profile.attention):
         cohorts = CompatibilityAware(costs.domain, costs.duration, costs.gain)
