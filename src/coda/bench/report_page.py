@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from coda.errors import UserError
-from coda.traces.write import write_whole
+from coda.files import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

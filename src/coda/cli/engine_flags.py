@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from coda.cli import load
+from coda.cli import gpu_sizing, load
 from coda.engine.start import models, own_flags
 from coda.errors import UserError
 from coda.settings import (
@@ -36,13 +36,17 @@ ModelAndFlags = Annotated[
 class Switches:
     """Each overrides one mechanism of the preset."""
 
-    admission: Annotated[Admission | None, Option(help="Who is admitted next.")] = None
-    prefill_cost: Annotated[PrefillCost | None, Option(help="What prices a prefill.")] = None
-    tau_ms: Annotated[float | None, Option(help="The wait that halves a cost.")] = None
-    max_wait_ms: Annotated[float | None, Option(help="Then the oldest goes first.")] = None
-    reclaim: Annotated[Reclaim | None, Option(help="Whose KV leaves a full tier.")] = None
-    prefetch: Annotated[bool | None, Option(help="Read from disk during the wait.")] = None
-    attention: Annotated[Attention | None, Option(help="How a decode step is divided.")] = None
+    admission: Annotated[
+        Admission | None, Option(help="How the next waiting request is chosen.")
+    ] = None
+    prefill_cost: Annotated[
+        PrefillCost | None, Option(help="How a prefill's cost is reckoned.")
+    ] = None
+    tau_ms: Annotated[float | None, Option(help="The wait that halves a request's cost.")] = None
+    max_wait_ms: Annotated[float | None, Option(help="Past this wait, the oldest is next.")] = None
+    reclaim: Annotated[Reclaim | None, Option(help="How KV is evicted from a full tier.")] = None
+    prefetch: Annotated[bool | None, Option(help="Read KV from disk while queued.")] = None
+    attention: Annotated[Attention | None, Option(help="How attention divides a step.")] = None
 
     patience: Annotated[
         float | None, Option(help="Mean waits added to --max-wait-ms under slo-first.")
@@ -81,7 +85,7 @@ class SloFlags:
 
 
 def as_flags(*groups: Switches | SloFlags) -> list[str]:
-    """The groups again, for a worker's command line."""
+    """Turn the parsed groups back into flags, for a worker's command line."""
     flags = []
     for name, value in (item for group in groups for item in _given(group).items()):
         flag = name.replace("_", "-")
@@ -138,7 +142,7 @@ class TierFlags:
     ] = None
 
     def sizes(self, *, has_gpu: bool) -> tuple[int, int]:
-        """Bytes of DRAM and of disk, known to be at hand on this host."""
+        """The bytes of DRAM and of disk to use, after checking that this host has them."""
         from coda.engine.tiers.disk import check_writable
         from coda.fleet.shared_memory import dram_budget
 
@@ -150,7 +154,7 @@ class TierFlags:
         return dram_bytes, disk_bytes
 
     def disk_limits(self, dram_bytes: int) -> tuple[int, int]:
-        """Bytes held, and bytes written a day. A second of 0 is no limit."""
+        """The most bytes that the disk tier holds, and that it writes a day (0 for no limit)."""
         if (self.disk is None) != (self.disk_size is None):
             raise UserError("--disk and --disk-size go together: give both.")
         if self.disk is not None and not dram_bytes:
@@ -169,7 +173,6 @@ def choose_model(
     num_workers: int | None = None,
 ) -> tuple[str, list[str]]:
     """The model, or the default one, and the flags for vLLM."""
-    from coda.cli import gpu_sizing
     from coda.engine.compat import versions
 
     if (mismatch := versions.mismatch()) and not any_vllm:
@@ -197,7 +200,7 @@ def named_model(arguments: list[str] | None) -> tuple[str | None, list[str]]:
 
 
 def check_model(model: str, flags: list[str]) -> None:
-    """Unless vLLM has been told to look in ways that we do not."""
+    """Refuse a model that does not exist, unless vLLM was told to look somewhere else for it."""
     elsewhere = {"hf_token", "hf_config_path", "download_dir"} & own_flags.read(flags).keys()
     if not (elsewhere or {"VLLM_USE_MODELSCOPE", "VLLM_MODEL_REDIRECT_PATH"} & os.environ.keys()):
         models.check_exists(model)

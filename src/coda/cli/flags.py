@@ -1,5 +1,7 @@
 """`coda flags`."""
 
+import json
+import shlex
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -15,7 +17,7 @@ def flags(
     *,
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[VLLM FLAGS]...", help="Yours, so that Coda's go well beside them."),
+        Argument(metavar="[VLLM FLAGS]...", help="Your own, which Coda's must not clash with."),
     ] = None,
     as_json: Annotated[
         bool, Option("--json", help="Print a JSON list of words, as for a container's `args`.")
@@ -26,9 +28,6 @@ def flags(
     switches: Switches,
 ) -> None:
     """Print the flags that add Coda to a `vllm serve`. It has a DRAM tier only with --dram."""
-    import json
-    import shlex
-
     from coda.engine.start import additions, own_flags
 
     own = own_flags.read(arguments or ())
@@ -45,8 +44,6 @@ def flags(
 
 
 def _word(name: str, value: Any) -> str:
-    import json
-
     flag = f"--{name.replace('_', '-')}"
     if value is True:
         return flag

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from coda.cli import gpu_sizing
 from coda.cli.engine_flags import ModelAndFlags, TierFlags, choose_model
 from coda.cli.groups import with_groups
 from coda.errors import UserError
@@ -30,7 +31,6 @@ def profile(
     """Measure this configuration's costs, and store them. Give the flags that you serve with."""
     import tempfile
 
-    from coda.cli import gpu_sizing
     from coda.costs import profile as profiles
     from coda.fleet import devices, shared_memory
 

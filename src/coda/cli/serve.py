@@ -1,13 +1,20 @@
 """`coda serve`."""
 
+import json
+import logging
+import os
+import secrets
+import shlex
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from coda.cli import gpu_sizing
 from coda.cli.engine_flags import (
     ModelAndFlags,
     PolicyFlags,
@@ -19,6 +26,7 @@ from coda.cli.engine_flags import (
 )
 from coda.cli.gateway import GatewayFlags, LogFormat
 from coda.cli.groups import with_groups
+from coda.engine.start import checkpoint, own_flags
 from coda.engine.start.models import CPU_DEFAULT, GPU_DEFAULT, SMALL_GPU_DEFAULT
 from coda.errors import UserError
 from coda.fleet import MAX_WORKERS
@@ -33,8 +41,8 @@ WORKER_ARGUMENTS = ["-m", "coda.cli", "worker"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Plan:
-    """What is asked of the workers, wherever they run."""
+class _WorkerOptions:
+    """The options for the workers, whether they run on this host or on Ray."""
 
     arguments: list[str] | None
     num_workers: int | None
@@ -55,7 +63,7 @@ class _Plan:
         return model, flags
 
     def disk_flags(self) -> list[str]:
-        """Undivided: a host's workers keep one count, in the folder."""
+        """Each worker gets the whole limits, because a host's workers share the folder's count."""
         names = ("disk", "disk_size", "disk_writes_per_day")
         given = {name: value for name in names if (value := getattr(self.tiers, name)) is not None}
         return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
@@ -88,10 +96,6 @@ def serve(
     switches: Switches,
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""
-    import logging
-    import secrets
-    from contextlib import nullcontext
-
     from coda.fleet import host, ray_start
     from coda.gateway.request.access import bind
 
@@ -106,7 +110,7 @@ def serve(
     logger = logging.getLogger("coda.fleet")
     logger.setLevel(logging.INFO)
     is_json = front.log_format is LogFormat.JSON
-    plan = _Plan(
+    options = _WorkerOptions(
         arguments=arguments,
         num_workers=workers,
         policy=chosen.policy,
@@ -121,93 +125,84 @@ def serve(
 
     def on_ready(gateway: "Gateway") -> None:
         if is_json:
-            plan.say(f"Coda is serving at {gateway.url}")
+            options.say(f"Coda is serving at {gateway.url}")
         else:
             _announce(gateway)
 
     with nullcontext() if ray is None else ray_start.connected(ray):
-        fleet = _here(plan) if ray is None else _on_ray(plan, ray == ray_start.EMBEDDED)
+        fleet = (
+            _local_fleet(options) if ray is None else _ray_fleet(options, ray == ray_start.EMBEDDED)
+        )
         host.run(fleet, config, listener, on_ready)
 
 
-def _here(plan: _Plan) -> "Fleet":
-    import os
-
-    from coda.cli import gpu_sizing
+def _local_fleet(options: _WorkerOptions) -> "Fleet":
     from coda.fleet import devices, host, local
 
     gpus = devices.gpus()
-    dram_bytes, _ = plan.tiers.sizes(has_gpu=bool(gpus))
-    model, flags = plan.choose_model(has_gpu=bool(gpus), num_workers=plan.num_workers)
+    dram_bytes, _ = options.tiers.sizes(has_gpu=bool(gpus))
+    model, flags = options.choose_model(has_gpu=bool(gpus), num_workers=options.num_workers)
     if gpus:
-        shares = gpu_sizing.divide(model, flags, plan.num_workers, plan.say)
-        if plan.tiers.dram is None:
+        shares = gpu_sizing.divide(model, flags, options.num_workers, options.say)
+        if options.tiers.dram is None:
             kv_bytes = gpu_sizing.kv_bytes(model, flags, shares[0])
             dram_bytes = devices.default_dram(dram_bytes, kv_bytes, len(shares))
-    elif plan.num_workers is None:
+    elif options.num_workers is None:
         shares = [devices.Share()]
     else:
-        shares = devices.divide_cores(plan.num_workers, sorted(os.sched_getaffinity(0)))
-    command = [sys.executable, *WORKER_ARGUMENTS, model, *flags, *plan.coda_flags]
-    command += [f"--dram={dram_bytes // len(shares)}", *plan.disk_flags()]
+        shares = devices.divide_cores(options.num_workers, sorted(os.sched_getaffinity(0)))
+    command = [sys.executable, *WORKER_ARGUMENTS, model, *flags, *options.coda_flags]
+    command += [f"--dram={dram_bytes // len(shares)}", *options.disk_flags()]
     logs = local.log_folder()
     workers = [
         local.LocalWorker(
             f"worker {i}",
             command,
-            replace(share, environment=share.environment | plan.admin_environment),
-            plan.key,
-            logs / f"{plan.port}-worker-{i}.log",
-            plan.say,
-            plan.verbose,
+            replace(share, environment=share.environment | options.admin_environment),
+            options.key,
+            logs / f"{options.port}-worker-{i}.log",
+            options.say,
+            options.verbose,
         )
         for i, share in enumerate(shares)
     ]
     place = "the GPU" if gpus else "the CPU"
     if len(gpus) > 1:
         place = f"{len(shares)} worker{'s' * (len(shares) > 1)} ({len(gpus)} GPUs are visible)"
-    plan.say_starting(model, place)
-    plan.say(f"vLLM's log: {workers[0].log_path}")
+    options.say_starting(model, place)
+    options.say(f"vLLM's log: {workers[0].log_path}")
     return host.LocalFleet(workers)
 
 
-def _on_ray(plan: _Plan, is_embedded: bool) -> "Fleet":
-    from coda.cli import gpu_sizing
-    from coda.engine.start import checkpoint, own_flags
+def _ray_fleet(options: _WorkerOptions, is_embedded: bool) -> "Fleet":
     from coda.fleet import ray_fleet, ray_keeper
 
-    dram_bytes = None if plan.tiers.dram is None else parse_size(plan.tiers.dram)
-    plan.tiers.disk_limits(
-        1 if dram_bytes is None else dram_bytes
-    )  # What depends on a host is checked there.
-    need = ray_fleet.need_of(gpu_sizing.with_config_file(plan.arguments or []))
-    num_workers = plan.num_workers or 1
-    model, flags = plan.choose_model(has_gpu=need.is_gpu, num_workers=None)
+    dram_bytes = None if options.tiers.dram is None else parse_size(options.tiers.dram)
+    options.tiers.disk_limits(1 if dram_bytes is None else dram_bytes)  # Each node checks the rest.
+    need = ray_fleet.need_of(gpu_sizing.with_config_file(options.arguments or []))
+    num_workers = options.num_workers or 1
+    model, flags = options.choose_model(has_gpu=need.is_gpu, num_workers=None)
     if is_embedded and num_workers > (room := ray_fleet.room_for(need)):
         raise UserError(
             f"This machine has room for {room} of the {num_workers} workers, at {need} each. "
             f"Lower --workers or {'--tensor-parallel-size' if need.is_gpu else 'OMP_NUM_THREADS'}."
         )
     launch = ray_keeper.Launch(
-        arguments=[*WORKER_ARGUMENTS, model, *flags, *plan.coda_flags],
-        disk_flags=plan.disk_flags(),
+        arguments=[*WORKER_ARGUMENTS, model, *flags, *options.coda_flags],
+        disk_flags=options.disk_flags(),
         dram_bytes=dram_bytes,
-        weight_bytes=checkpoint.read(model, own_flags.read(flags)).weight_bytes
-        if need.is_gpu
-        else 0,
-        key=plan.key,
-        admin_environment=plan.admin_environment,
-        log_prefix=str(plan.port),
-        verbose=plan.verbose,
+        weight_bytes=need.is_gpu and checkpoint.read(model, own_flags.read(flags)).weight_bytes,
+        key=options.key,
+        admin_environment=options.admin_environment,
+        log_prefix=str(options.port),
+        verbose=options.verbose,
     )
-    plan.say_starting(model, f"Ray, {num_workers} worker{'s' * (num_workers > 1)} of {need}")
-    return ray_fleet.RayFleet(launch, need, num_workers, plan.say)
+    options.say_starting(model, f"Ray, {num_workers} worker{'s' * (num_workers > 1)} of {need}")
+    return ray_fleet.RayFleet(launch, need, num_workers, options.say)
 
 
 def _refuse_other_listeners(flags: list[str]) -> None:
-    """The gateway could not reach a worker that took these."""
-    import os
-
+    """Refuse the flags under which the gateway could not reach a worker."""
     for flag in flags:
         if flag.replace("_", "-").startswith(("--ssl-", "--uds", "--headless")):
             raise UserError(
@@ -219,9 +214,6 @@ def _refuse_other_listeners(flags: list[str]) -> None:
 
 
 def _announce(gateway: "Gateway") -> None:
-    import json
-    import shlex
-
     url, model = gateway.url, next(iter(gateway.models.names), None)
     messages = [{"role": "user", "content": "Write a haiku about caches."}]
     body = json.dumps({"model": model, "messages": messages, "max_tokens": 48})

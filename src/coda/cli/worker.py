@@ -2,6 +2,7 @@
 
 import os
 
+from coda.cli import gpu_sizing
 from coda.cli.engine_flags import (
     ModelAndFlags,
     PolicyFlags,
@@ -24,7 +25,6 @@ def worker(
     switches: Switches,
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
-    from coda.cli import gpu_sizing
     from coda.costs import profile as profiles
     from coda.engine.compat import versions
     from coda.engine.log import logger

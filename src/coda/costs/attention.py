@@ -1,7 +1,7 @@
 """What a decode step's attention costs, by the shape of its context lengths.
 
-Times are of all layers together, without the KV write and the dense pass. `attention_fit` makes
-these models from measurements.
+Times cover the attention of all layers, and neither the KV write nor the rest of the model. A shape
+is a batch's context lengths; a cut is the number of requests in the shorter of two cohorts.
 """
 
 import math
@@ -17,9 +17,8 @@ _PLANS = {"whole", "cohorts", "balanced"}
 
 
 def shape_features(lengths: np.ndarray) -> np.ndarray:
-    """A constant; batch size, total and longest context, as logarithms; the lengths' CV.
-
-    `lengths` is ascending, here and below.
+    """A constant, the logarithms of the batch size and of the total and the longest context, and
+    the lengths' coefficient of variation. `lengths` is ascending, here and below.
     """
     size, total = len(lengths), float(lengths.sum())
     variation = math.sqrt(max(0.0, size * float(lengths @ lengths) / total**2 - 1))
@@ -82,7 +81,7 @@ class GainModel:
 
 @dataclass(frozen=True, slots=True)
 class Domain:
-    """The least and the most that were measured. The models say nothing outside."""
+    """The ranges that were measured. The models are not trusted outside them."""
 
     batch_size: tuple[int, int]
     total_tokens: tuple[int, int]
@@ -104,7 +103,7 @@ class Domain:
 
 @dataclass(frozen=True, slots=True)
 class Validation:
-    """How the models and the cohort policy did on shapes that neither fit nor bound had seen."""
+    """How the models and the cohort policy did on shapes that took no part in the fitting."""
 
     num_shapes: int
     duration_error: float
@@ -122,7 +121,7 @@ class AttentionProfile:
     gain: GainModel | None
     validation: Validation
     relative_time: dict[str, float]
-    """By plan that can run here: the time of a step on mixed lengths, over that under `whole`."""
+    """For each plan that can run here, the time of a step divided by that under `whole`."""
 
     def __post_init__(self) -> None:
         times = self.relative_time

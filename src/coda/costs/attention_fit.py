@@ -1,4 +1,4 @@
-"""Fitting the attention models to timed shapes (appendix A)."""
+"""Fitting the attention models to timed batches, as in the paper's appendix A."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Timing:
     lengths: np.ndarray
     whole_ms: float
     cohorts_ms: dict[int, float]
-    """By the short cohort's size."""
+    """The time of both cohorts together, keyed by the short one's number of requests."""
     balanced_ms: float | None = None
 
     @property

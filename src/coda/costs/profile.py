@@ -1,8 +1,9 @@
-"""The profile file: one configuration's measured costs."""
+"""A profile is the file that holds the measured costs of one model, device and set of flags."""
 
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.errors import UserError
+from coda.files import write_whole
 
 FORMAT = "coda-profile"
 VERSION = 2
@@ -28,7 +30,7 @@ class Profile:
     format: str = FORMAT
     version: int = VERSION
     configuration: dict[str, str]
-    """All that the costs depend on. The profile holds for no other."""
+    """The facts that the costs depend on. The profile is valid only where all of them are equal."""
     prefill: PrefillCosts
     restore: Curve | None = None
     """None if measured with no DRAM tier."""
@@ -37,7 +39,7 @@ class Profile:
     attention: AttentionProfile | None = None
     decode: DecodeCosts
     capacity: Capacity
-    """Of the engine that was measured. With `decode`, it lets the profile stand in for a setup."""
+    """The sizes of the engine that was measured, so that the simulator can imitate it."""
 
     def differences(self, configuration: Mapping[str, str]) -> list[str]:
         names = sorted({*configuration, *self.configuration})
@@ -81,11 +83,6 @@ def read(path: Path) -> Profile:
 
 
 def write(profile: Profile, path: Path) -> None:
-    """Replace the file in one step, so that a starting worker never reads half of it."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
+    with suppress(OSError):  # The write then reports it.
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write the profile {path}: {error.strerror}.") from None
+    write_whole(path, msgspec.json.format(msgspec.json.encode(profile)) + b"\n")

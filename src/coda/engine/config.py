@@ -32,7 +32,7 @@ def worker_settings(config: VllmConfig) -> WorkerSettings:
 
 
 def configuration(config: VllmConfig) -> dict[str, str]:
-    """All that a profile depends on. It reads the same at every stage of start-up."""
+    """The facts that a profile is valid for. They are the same at every stage of start-up."""
     cache, parallel = config.cache_config, config.parallel_config
     facts = {
         **model_identity(config),
@@ -120,7 +120,7 @@ def _departures(config: VllmConfig) -> dict[str, object]:
 
 
 def num_threads() -> int:
-    """That the CPU platform computes with."""
+    """The number of threads that the CPU platform computes with."""
     cores, asked = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
     return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
 

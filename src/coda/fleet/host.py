@@ -1,4 +1,4 @@
-"""The whole service of `coda serve`: a fleet of workers, and the gateway before them."""
+"""The whole service of `coda serve`: a fleet of workers, and the gateway in front of them."""
 
 import asyncio
 import signal
@@ -18,7 +18,7 @@ from coda.gateway.server import Gateway, serve
 
 class Fleet(Protocol):
     def running(self) -> AbstractAsyncContextManager[None]:
-        """Lasts longer than the gateway. No worker is left on exit."""
+        """Runs the workers. It is entered before the gateway starts, and stops them all on exit."""
 
     async def join(self, gateway: Gateway) -> None:
         """Gives the gateway its workers, and returns when the service can be announced."""

@@ -1,4 +1,4 @@
-"""What a worker asks of a Ray node, and its part of that host's DRAM."""
+"""The resources that a worker reserves on a Ray node, and its part of that host's DRAM."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,15 +11,15 @@ from coda.fleet.devices import parallel_sizes
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """One worker's, on one node."""
+    """The GPUs or CPUs of one worker, which must all be on one node."""
 
     resource: str
-    """Ray's name for it."""
+    """Ray's name for the resource: GPU or CPU."""
     amount: int
 
     @classmethod
     def of(cls, flags: Sequence[str], *, cluster_has_gpu: bool) -> "Need":
-        """A parallel size also means GPUs, so that an autoscaler can begin with none."""
+        """A parallel size in the flags implies GPUs, even if an autoscaler has started none."""
         tensor, others = parallel_sizes(flags)
         if cluster_has_gpu or tensor or others > 1:
             return cls("GPU", (tensor or 1) * others)
@@ -43,14 +43,14 @@ class Need:
 
 @dataclass(slots=True)
 class HostDram:
-    """A worker cannot shrink its part, so each leaves enough for all that the host could hold."""
+    """Divides a host's DRAM among as many workers as it has room for, as no part can shrink."""
 
     budget_bytes: int
     parts: dict[str, int] = field(default_factory=dict)
-    """By worker."""
+    """The bytes that each worker has taken."""
 
     def take(self, worker: str, room: int) -> int:
-        """Less than an equal part only where the host has gained a Ray node since others took."""
+        """An equal part of `room`, or what is left if the host has gained Ray nodes since."""
         left = self.budget_bytes - sum(self.parts.values())
         self.parts[worker] = min(self.budget_bytes // max(room, 1), left)
         return self.parts[worker]

@@ -2,14 +2,13 @@
 
 import gzip
 import io
-import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from coda.errors import UserError
+from coda.files import write_whole
 from coda.traces.formats.native import encode
 from coda.traces.model import Session
 from coda.traces.stats import LABELS, samples
@@ -43,19 +42,3 @@ def write_plots(sessions: Sequence[Session], path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=kind)
     write_whole(path, image.getvalue())
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    target = path.resolve()
-    partial = target.parent / f".coda-{os.getpid()}.partial"
-    try:
-        if path.exists() and not path.is_file():  # Renaming would replace a device or a pipe.
-            path.write_bytes(data)
-        else:
-            partial.write_bytes(data)
-            partial.replace(target)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()

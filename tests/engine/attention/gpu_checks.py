@@ -20,7 +20,7 @@ from benchmarks.attention import decode as attention
 from benchmarks.attention import variants as attention_variants
 from coda.engine.attention import gpu
 from coda.engine.attention.planner import BALANCED, WHOLE, Division, steps_by_plan
-from coda.engine.attention.profiler import Rig
+from coda.engine.attention.profiler import LayerTimer
 from coda.kernels.geometry import Geometry
 from testkit import tiny_model
 from tests.engine.attention.profiles import always_splitting, configure
@@ -265,13 +265,13 @@ def test_the_profiler_times_every_plan_beside_vllms_own_backend(config):
     stock = AttentionBackendEnum.TRITON_ATTN.get_class()
     layer, group = make_group(config, backend=stock)
     layer.kv_cache = torch.randn(12, *GEOMETRY.block_shape, device=DEVICE)
-    rig = Rig(config, group, gpu.dividing(stock))
+    timer = LayerTimer(config, group, gpu.dividing(stock))
     lengths = np.array([3, 5, 20, 40])
     for division in (WHOLE, Division(gpu.Plan.COHORTS, 2), BALANCED):
-        assert rig.prepare(lengths, division)() > 0
+        assert timer.prepare(lengths, division)() > 0
     for division in (WHOLE, BALANCED):
-        assert rig.prepare(lengths, division, new_tokens=9)() > 0
-    assert isinstance(rig.impl, gpu.DividingImpl)
+        assert timer.prepare(lengths, division, new_tokens=9)() > 0
+    assert isinstance(timer.impl, gpu.DividingImpl)
     assert type(layer.impl) is stock.get_impl_cls()
 
 

@@ -36,16 +36,16 @@ from coda.settings import Attention as Plan
 
 @dataclass(frozen=True, slots=True)
 class Launches:
-    """A divided step. It rides on the whole batch's metadata, as `coda_launches`."""
+    """The launches of a divided step. They are attached to its metadata as `coda_launches`."""
 
     decoder: Decoder | None
-    """Takes every request that has one query token, wherever its row is."""
+    """The balanced kernel. It computes every request that has one query token."""
     parts: list[tuple[slice, Any]]
-    """For vLLM's own operator: a range of query tokens, and its metadata."""
+    """The launches of vLLM's own operator, each with its query tokens and their metadata."""
 
 
 def obstacle(config: VllmConfig) -> str | None:
-    """What keeps this engine's steps from being divided, if anything."""
+    """The name of a feature in use under which steps cannot be divided, if there is one."""
     model, parallel = config.model_config, config.parallel_config
     found = {
         "MLA": model.use_mla,
@@ -87,9 +87,9 @@ def possible_plans(layers: list[Attention], spec: AttentionSpec) -> set[Plan]:
 
 
 class DividingBuilder(AttentionMetadataBuilder):
-    """Goes before one of vLLM's metadata builders."""
+    """A mixin for vLLM's metadata builders, which decides each step's launches."""
 
-    supports_update_block_table = False  # a part holds a slice of the table
+    supports_update_block_table = False  # Each launch holds its own slice of the table.
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class DividingBuilder(AttentionMetadataBuilder):
     ) -> Any:
         step, division = common_attn_metadata, WHOLE
         if step.causal is True and step.seq_lens_cpu_upper_bound is not None:
-            # Without speculative decoding the bound is the length.
+            # The upper bound is exact here, because speculative decoding is ruled out.
             starts, lengths = step.query_start_loc_cpu, step.seq_lens_cpu_upper_bound
             division = self.planner.divide(starts.numpy(), lengths.numpy(), any_order=False)
         if division != WHOLE:
@@ -174,7 +174,7 @@ class DividingBuilder(AttentionMetadataBuilder):
 
 
 class DividingImpl(AttentionImpl):
-    """Goes before one of vLLM's attention implementations."""
+    """A mixin for vLLM's attention implementations, which runs those launches."""
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False  # the balanced kernel writes the model's own type

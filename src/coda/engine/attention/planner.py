@@ -1,4 +1,6 @@
-"""How each step's attention is divided, and the count of steps by plan."""
+"""Decides how each step's attention is divided. A plan is a value of `--attention`: one launch
+(`whole`), one each for short and long requests (`cohorts`), or equal pieces of KV (`balanced`).
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,14 +15,11 @@ PLANS = (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
 
 _steps: Counter[Attention] = Counter()
 guard = Guard("Planning attention failed; each step runs as one batch from now on.")
-"""The model may run in another process than the scheduler, so it steps aside by itself."""
+"""Separate from the scheduler's guard, because the model may run in another process."""
 
 
 def steps_by_plan() -> dict[str, int]:
-    """This process's steps that held a decoding request, by the plan that really ran.
-
-    All are zero where vLLM's own backend is in use.
-    """
+    """Steps that held a decoding request, by the plan that ran. Zeros under vLLM's own backend."""
     return {plan.value: _steps[plan] for plan in PLANS}
 
 
@@ -44,7 +43,7 @@ class Planner:
     """Why `plan` is not the one that was asked for, if it is not."""
 
     def divide(self, starts: np.ndarray, lengths: np.ndarray, *, any_order: bool) -> Division:
-        """`any_order` says that a cohort's rows need not be adjacent."""
+        """With `any_order`, the backend can gather a cohort from rows that are not adjacent."""
         decoding = starts[1:] - starts[:-1] == 1
         division = WHOLE
         if guard.is_sound:

@@ -28,27 +28,24 @@ _SHARING = 2
 def profile_attention(
     worker: Any, quick: bool, rest: RestOfStep | None = None
 ) -> AttentionProfile | None:
-    """Profile an idle worker, whose KV cache is only read. None if it has no plan to choose."""
+    """Profile an idle worker, whose KV cache is only read. None if only one plan can run."""
     config = worker.vllm_config
     group = leading_group(worker) if leading_layer(config) else None
     with set_current_vllm_config(config), torch.inference_mode():
         backend = None if group is None else _dividing(group.backend)
         if backend is not None:
-            rig = Rig(config, group, backend)
-            limits, plans = rig.limits, rig.builder.plans
-            if (
-                Plan.COHORTS in plans
-                and limits.num_blocks >= 2
-                and limits.context_tokens >= MIN_CONTEXT
-            ):
-                protocol = Protocol(rig.prepare, limits, Plan.BALANCED in plans, rest=rest)
+            timer = LayerTimer(config, group, backend)
+            limits, plans = timer.limits, timer.builder.plans
+            has_room = limits.num_blocks >= 2 and limits.context_tokens >= MIN_CONTEXT
+            if Plan.COHORTS in plans and has_room:
+                protocol = Protocol(timer.prepare, limits, Plan.BALANCED in plans, rest=rest)
                 return protocol.run(_QUICK_BUDGET_S if quick else _BUDGET_S)
     logger.warning("Attention is not profiled: it runs only one way in this configuration.")
     return None
 
 
 def _dividing(backend: Any) -> Any:
-    """An unprofiled GPU worker runs vLLM's own backend, beside which the dividing one is timed."""
+    """The backend to time: the worker's if it divides steps, or else our subclass of it."""
     if hasattr(backend.get_builder_cls(), "build_divided"):
         return backend
     from coda.engine.attention import gpu
@@ -56,7 +53,7 @@ def _dividing(backend: Any) -> Any:
     return gpu.dividing(backend) if backend.__name__ in gpu.BACKENDS else None
 
 
-class Rig:
+class LayerTimer:
     """Runs steps of given context lengths through one group of layers."""
 
     def __init__(self, config: Any, group: Any, backend: Any) -> None:

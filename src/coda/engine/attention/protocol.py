@@ -1,4 +1,4 @@
-"""The paper's protocol for profiling attention (appendix A), over any way to time a step."""
+"""Profiles attention as in the paper's appendix A. A shape is one batch's context lengths."""
 
 import math
 import statistics
@@ -29,7 +29,7 @@ Clock = Callable[[], float]
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """The most that one step can attend to."""
+    """The largest batch, context and KV cache that the engine can hold in one step."""
 
     batch_size: int
     context_tokens: int
@@ -75,8 +75,8 @@ class Protocol:
     def run(self, budget_s: float) -> AttentionProfile:
         """Time as many shapes as fit the budget, but at least `MIN_SHAPES`.
 
-        Whole shapes go to one set each: three fifths fit the models, a fifth bounds their
-        residuals, and a last fifth is timed at the very cuts that the finished policy picks.
+        Three fifths of the shapes fit the models, a fifth bounds their errors, and the last fifth
+        validates the finished policy: it is timed at the very cuts that the policy picks.
         """
         shapes, timings = draw_shapes(self.limits), list[Timing]()
         mixed: list[dict[Attention, float]] = []

@@ -55,21 +55,19 @@ def report(worker: Any) -> AttentionReport:
     """Runs in the model's process, and reads the plan off the backend that vLLM has built."""
     from coda.engine.attention import planner
 
-    plan, note = Attention.WHOLE, ""
+    plan, note, is_sound = Attention.WHOLE, "", planner.guard.is_sound
     if group := leading_group(worker):
         if active := getattr(group.get_metadata_builder(), "planner", None):
-            plan, note = active.plan if planner.guard.is_sound else plan, active.fallback
+            plan, note = active.plan if is_sound else plan, active.fallback
         else:
             from coda.engine.attention.gpu import why_undivided
 
             note = why_undivided(worker.vllm_config, group.backend)
-    return AttentionReport(
-        plan, [note] * bool(note), planner.steps_by_plan(), planner.guard.is_sound
-    )
+    return AttentionReport(plan, [note] if note else [], planner.steps_by_plan(), is_sound)
 
 
 def leading_group(worker: Any) -> Any:
-    """The `AttentionGroup` of the layer that stands for the model, or else the first one."""
+    """The `AttentionGroup` that holds the `leading_layer`, or else the first one."""
     from coda.engine.attention.selection import leading_layer
 
     name = leading_layer(worker.vllm_config)

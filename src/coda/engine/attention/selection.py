@@ -60,7 +60,7 @@ def planner_for(
 
 
 def leading_layer(config: VllmConfig) -> str | None:
-    """The layer that stands for the model: the first that attends to the whole context."""
+    """The layer that is profiled and reported on: the first without a sliding window."""
     layers = get_layers_from_vllm_config(config, Attention)
     return min(layers, key=lambda name: layers[name].sliding_window is not None, default=None)
 

@@ -15,8 +15,6 @@ from coda.engine.start.additions import TierSizes
 from coda.errors import UserError
 from coda.settings import Attention, WorkerSettings, format_size
 
-__all__ = ["TierSizes", "arguments", "become_stock", "serve", "transfer_config"]
-
 LOOPBACK = "127.0.0.1"
 LONGEST_THAT_FITS = -1
 """As `--max-model-len`: the model's whole context window, or as much as the KV cache holds."""
@@ -31,7 +29,7 @@ def serve(
     default_model: str,
 ) -> None:
     args = arguments(model, flags, settings, tiers, default_model)
-    _say_where(own_flags.read(flags))
+    _log_default_host(own_flags.read(flags))
     if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
         disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
         logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
@@ -50,11 +48,11 @@ def serve(
 
 
 def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
-    """Turn this process into `vllm serve`, by nothing but its command line. The address, the key
-    and the tool parser stay what they would have been: the gateway and the agents rely on them.
+    """Replace this process with a plain `vllm serve`. It keeps the address, key and tool parser
+    that Coda would have set, because the gateway and the agents rely on them.
     """
     own, command = own_flags.read(flags), [*STOCK, *([model] if model else []), *flags]
-    _say_where(own)
+    _log_default_host(own)
     command += [] if "host" in own else [f"--host={LOOPBACK}"]
     if "max_model_len" not in own and plugins.NVIDIA_DEVICE.exists():
         command.append(f"--max-model-len={LONGEST_THAT_FITS}")
@@ -73,10 +71,9 @@ def arguments(
     tiers: TierSizes,
     default_model: str = models.CPU_DEFAULT,
 ) -> Namespace:
-    """`vllm serve MODEL FLAGS`, plus Coda. What the user's flags say is kept."""
+    """Parse `vllm serve MODEL FLAGS` and add Coda's settings. The user's own flags win."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     from vllm import envs
-    from vllm.config import KVTransferConfig
     from vllm.platforms import current_platform
 
     if current_platform.is_unspecified() and plugins.CPU_PLUGIN not in (envs.VLLM_PLUGINS or ()):
@@ -107,12 +104,12 @@ def arguments(
     if args.max_model_len is None and not current_platform.is_cpu():
         args.max_model_len = LONGEST_THAT_FITS
     args.middleware = [*args.middleware, added.pop("middleware")]
-    if not current_platform.is_cuda():  # Each other platform names its own.
+    if not current_platform.is_cuda():  # Any other platform picks its own worker class.
         added.pop("worker_cls", None)
     if "additional_config" in added:
-        added["additional_config"] = _Extra(added["additional_config"])
+        added["additional_config"] = _AdditionalConfig(added["additional_config"])
     if "kv_transfer_config" in added:
-        added["kv_transfer_config"] = KVTransferConfig(**added["kv_transfer_config"])
+        added["kv_transfer_config"] = transfer_config(tiers)
     vars(args).update(added | _parsers(args.model, vars(args)), host=args.host or LOOPBACK)
     return args
 
@@ -123,15 +120,15 @@ def transfer_config(tiers: TierSizes) -> Any:
     return KVTransferConfig(**additions.transfer_fields(tiers))
 
 
-class _Extra(dict[str, Any]):
-    """`additional_config`, with only Coda's attention in the key of vLLM's compile cache."""
+class _AdditionalConfig(dict[str, Any]):
+    """Keeps Coda's settings, except the attention plan, out of vLLM's compile cache key."""
 
     def compile_factors(self) -> dict[str, Any]:
         plan = additions.read_settings(self["coda"]).policy.attention
         return {**self, "coda": plan is not Attention.WHOLE and plan.value}
 
 
-def _say_where(own: Mapping[str, Any]) -> None:
+def _log_default_host(own: Mapping[str, Any]) -> None:
     if "host" not in own and "uds" not in own:
         logger.info("Listening on %s only. --host 0.0.0.0 listens as `vllm serve` does.", LOOPBACK)
 
@@ -146,7 +143,7 @@ def _parsers(model: str, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(model: str | None, flags: Sequence[str], default: str) -> Namespace:
-    """With no `model`, it is a word among the flags, or else the default."""
+    """Without `model`, vLLM looks for one among the flags, and failing that gets `default`."""
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.entrypoints.common.startup import cli_env_setup
     from vllm.utils.argparse_utils import FlexibleArgumentParser

@@ -12,7 +12,7 @@ CPU_DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Parsers(NamedTuple):
-    """By vLLM's names."""
+    """The names of vLLM's tool call parser and reasoning parser."""
 
     tools: str
     reasoning: str | None = None

@@ -1,4 +1,4 @@
-"""The few of vLLM's flags that Coda must know before, or without, importing vLLM."""
+"""Reads the user's own flags for vLLM, without the 15 seconds that importing vLLM takes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ _SHORT = {
 
 
 def read(flags: Sequence[str]) -> dict[str, Any]:
-    """By name, as in `max_model_len`: the flag's first value as written, or True if it has none.
+    """Map names such as `max_model_len` to the flag's first value, or to True if it has none.
 
     `--a.b=1` counts as `a.b`. The file of `--config` is read too, and the command line wins.
     """

@@ -34,7 +34,7 @@ spell must fall on all sizes alike."""
 
 
 def in_process_engine(args: Namespace) -> LLMEngine:
-    """With the defaults of a server, so that it has the configuration that serving will have."""
+    """An engine in this process, with the same defaults that vLLM gives a server."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     return LLMEngine.from_engine_args(
         EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
@@ -47,7 +47,9 @@ class Profiler:
         self._config = engine.vllm_config
         self._scheduler = engine.engine_core.engine_core.scheduler
         self._random, self._ids = random.Random(), count()
-        self._long_ms = 300 if quick else 8_000  # No longer prefill is tried after one this slow.
+        self._slow_prefill_ms = (
+            300 if quick else 8_000
+        )  # Prefills stop growing once one is this slow.
 
     @property
     def default_path(self) -> Path:
@@ -89,7 +91,7 @@ class Profiler:
         )
 
     def _cold_prefills(self) -> tuple[list[tuple[int, int, float]], list[int]]:
-        """Doubling sizes on an empty context. Also returns the longest prompt, now cached."""
+        """Time prompts of doubling sizes with nothing cached. Also returns the longest prompt."""
         model_len, block_size = self._config.model_config.max_model_len, self._scheduler.block_size
         if model_len < 4 * block_size:
             raise UserError(f"Profiling needs a --max-model-len of {4 * block_size} or more.")
@@ -98,7 +100,9 @@ class Profiler:
             self._report(f"Prefill of {size:,} tokens")
             prompt = self._tokens(size)
             samples.append((size, 0, self._prefill_ms(prompt)))
-            if size == longest or (samples[-1][2] > self._long_ms and size >= 8 * block_size):
+            if size == longest or (
+                samples[-1][2] > self._slow_prefill_ms and size >= 8 * block_size
+            ):
                 return samples, prompt
             size = min(2 * size, longest)
 
@@ -110,13 +114,15 @@ class Profiler:
             length -= length % block_size
             for size in sizes:
                 self._report(f"Prefill of {size:,} tokens after {length:,}")
-                self._prefill_ms([*context[:length], 0])  # Back into the cache, if it left.
+                self._prefill_ms(
+                    [*context[:length], 0]
+                )  # Caches the context again if it was evicted.
                 prompt = context[:length] + self._tokens(size)
                 samples.append((size, length, self._prefill_ms(prompt)))
         return samples
 
     def _transfer_curve(self, context: list[int], *, from_disk: bool) -> Curve | None:
-        """From a request's arrival until its KV has made the step up, bookkeeping included."""
+        """Time KV's move from disk to DRAM, or from DRAM to the GPU, from a request's arrival."""
         tiers, samples = self._scheduler.tiers, []
         num_chunks = min(len(context), tiers.dram_tokens // 2) // tiers.chunk_tokens
         while num_chunks:
@@ -139,7 +145,7 @@ class Profiler:
         return Curve.fit(samples) if samples else None
 
     def _decode_limits(self) -> tuple[int, int]:
-        """The most rows to try, and the tokens that memory holds."""
+        """The largest batch to try, and the number of tokens that the KV cache holds."""
         capacity = self._capacity()
         room = capacity.gpu_bytes // capacity.kv_bytes_per_token
         most_rows = min(8 if self._quick else 32, capacity.max_num_seqs)
@@ -161,7 +167,7 @@ class Profiler:
         return [([len(prompt) for prompt in batch], self._decode_ms(batch)) for batch in batches]
 
     def _decode_ms(self, prompts: list[list[int]]) -> float:
-        """The mean step once all of them decode: a run's slow steps count too."""
+        """The mean time of a step once all the prompts decode, so that slow steps count too."""
         num_steps = 8 if self._quick else 48
         for prompt in prompts:
             self._prefill_ms(prompt)

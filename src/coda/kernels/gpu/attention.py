@@ -159,7 +159,7 @@ class Decoder:
 
 
 def programs_per_head(geometry: Geometry, device: torch.device, tuning: Tuning) -> int:
-    """As many as run at once: with equal stretches, a second wave would double the time."""
+    """As many programs as the GPU runs at once. One more would wait, and double the time."""
     on_gpu = device.type == "cuda"
     processors = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
     return max(1, processors * tuning.programs_per_sm // geometry.num_kv_heads)
