@@ -154,12 +154,12 @@ def test_the_users_window_is_kept_even_where_it_cannot_fit(configured, start):
         start(*configured("A100-40", f"--max-model-len={FULL_WINDOW}"))
 
 
-def experts_load(config, tensor):
+def experts_load(config, **sizes):
     """Whether vLLM finds a kernel for the large model's experts, and can shard their scales."""
     from vllm.model_executor.layers import fused_moe as moe
     from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 
-    parallel = replace(moe.config.FusedMoEParallelConfig.make_no_parallel(), tp_size=tensor)
+    parallel = replace(moe.config.FusedMoEParallelConfig.make_no_parallel(), **sizes)
     experts = moe.config.FusedMoEConfig(
         *(128, 8, 2048, 768, 128, 128, moe.activation.MoEActivation.SILU, "cuda"),
         *(moe.config.RoutingMethodType.Renormalize, parallel, torch.bfloat16),
@@ -174,15 +174,24 @@ def experts_load(config, tensor):
 
 @pytest.mark.parametrize(
     ("card", "tensor"),
-    [*(("A100-40", 2), ("A100-80", 2)), *((c, 4) for c in ("RTX4090", "L40S", "H100", "B200"))],
+    [
+        *(("A100-40", 2), ("A100-80", 2)),
+        *((c, 4) for c in ("RTX4090", "L40S", "H100", "H200", "B200")),
+    ],
 )
 def test_two_workers_on_eight_cards_get_the_largest_size_that_loads(
     configured, start, card, tensor
 ):
     name, config = configured(card, count=8, workers=2)
     assert (name, config.parallel_config.tensor_parallel_size) == (LARGE, tensor)
-    assert max(size for size in (1, 2, 4) if experts_load(config, size)) == tensor
+    assert max(size for size in (1, 2, 4) if experts_load(config, tp_size=size)) == tensor
     assert start(name, config).window == FULL_WINDOW
+
+
+def test_whole_experts_let_an_a100_worker_span_four_cards(configured):
+    _, config = configured("A100-80", "--enable-expert-parallel", count=8, workers=2)
+    assert config.parallel_config.tensor_parallel_size == 4
+    assert experts_load(config, ep_size=4, use_ep=True)
 
 
 COHORTS_WIN = always_splitting(cohorts=0.8, balanced=0.9)
