@@ -79,11 +79,14 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 10
+          # A worker whose engine dies or hangs exits by itself. This catches an API server that
+          # hangs. /health does not wait for the engine, so a long prefill never fails it.
           livenessProbe:
             httpGet: {path: /health, port: http}
-            periodSeconds: 15
+            periodSeconds: 10
             timeoutSeconds: 10
-            failureThreshold: 8
+            failureThreshold: 6
+            terminationGracePeriodSeconds: 1  # It has nothing to drain, so skip preStop's wait.
           lifecycle:
             preStop:
               # SIGTERM ends open requests at once. Before it, the pod's address leaves DNS

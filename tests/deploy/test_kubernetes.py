@@ -94,6 +94,13 @@ def test_no_pod_is_ended_before_its_requests_have_had_their_time(gateway, worker
     assert DNS_LAG_S + drain_s < worker.pause_s < worker.spec["terminationGracePeriodSeconds"]
 
 
+def test_a_worker_that_hangs_is_restarted_without_waiting_for_a_drain(worker):
+    probe = worker.container["livenessProbe"]
+    assert probe["httpGet"]["path"] == "/health"
+    assert probe["periodSeconds"] * probe["failureThreshold"] <= 60
+    assert probe["terminationGracePeriodSeconds"] < 10 < worker.pause_s
+
+
 async def test_the_gateways_probes_pass_with_no_key_and_no_worker(gateway):
     async with rig_of(0, api_keys=["key"]) as rig:
         for probe in ("readinessProbe", "livenessProbe"):

@@ -44,6 +44,7 @@ def serve(monkeypatch):
         app = Starlette()
         app.add_middleware(front.WorkerFront)
         app.state.args = Namespace(api_key=api_key, scheduler_cls=scheduler_cls)
+        monkeypatch.setattr(front, "Watchdog", lambda _: SimpleNamespace(has_given_up=False))
         engine_core = SimpleNamespace(call_utility_async=call_utility_async)
         app.state.engine_client = SimpleNamespace(engine_core=engine_core)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))

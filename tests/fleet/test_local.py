@@ -4,8 +4,11 @@ import subprocess
 import sys
 
 import psutil
+import pytest
 
-from coda.fleet import shared_memory
+from coda import liveness
+from coda.fleet import local, shared_memory
+from coda.fleet.devices import Share
 from testkit.ray_nodes import alive, family
 
 DEAF_WORKER = """
@@ -33,3 +36,44 @@ async def test_a_hung_worker_leaves_nothing_once_its_supervisor_is_gone():
                 await asyncio.sleep(0.05)
     assert worker.returncode == -signal.SIGKILL
     assert not list(shared_memory.FOLDER.glob(pattern))
+
+
+# After SIGUSR1 it runs the code in its first argument, in the thread that serves.
+FAILING_WORKER = """
+import http.server, signal, sys, time
+class Health(http.server.BaseHTTPRequestHandler):
+    status = 200
+    def do_GET(self):
+        self.send_response(self.status)
+        self.end_headers()
+server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[-1])), Health)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+signal.signal(signal.SIGUSR1, lambda *_: exec(sys.argv[1], globals()))
+server.serve_forever()
+"""
+
+
+@pytest.mark.parametrize(
+    ("failure", "cause"),
+    [
+        ("sys.exit(3)", "exited with status 3"),
+        ("Health.status = 503", "has lost its engine"),
+        ("signal.raise_signal(signal.SIGSTOP)", "has been stopped by a signal"),
+        ("time.sleep(600)", "has neither answered nor computed"),
+        ("server.socket.close(); time.sleep(600)", "has neither answered nor computed"),
+    ],
+)
+async def test_a_worker_that_cannot_serve_is_replaced(failure, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr(liveness, "TICK_S", 0.02)
+    monkeypatch.setattr(liveness, "MAX_IDLE_TICKS", 30)
+    monkeypatch.setattr(local, "LAST_WORDS_S", 0)
+    said, command = asyncio.Queue(), [sys.executable, "-c", FAILING_WORKER, failure]
+    worker = local.LocalWorker("w", command, Share(), "key", tmp_path / "log", said.put_nowait)
+    others = psutil.Process().children()
+    async with asyncio.timeout(60), local.running([worker]):
+        [process] = (child for child in psutil.Process().children() if child not in others)
+        process.send_signal(signal.SIGUSR1)
+        assert cause in await said.get()
+        assert await said.get() == "w is back."
+        assert not alive([process])
+        await worker.stop(timeout_s=0)

@@ -177,6 +177,13 @@ class TestTwoNodes:
         eventually(lambda: "worker 0 is back" in server.output())
         eventually(lambda: workers(server) == before)
 
+    def test_a_worker_that_freezes_is_replaced_at_its_address(self, server):
+        before, frozen = workers(server), psutil.Process(abouts(server)[1]["pid"])
+        its_processes = ray_nodes.family(frozen)
+        frozen.suspend()
+        eventually(lambda: "worker 1 is back" in server.output())
+        eventually(lambda: workers(server) == before and not ray_nodes.alive(its_processes))
+
     def test_a_worker_ends_with_its_actor_and_is_replaced(self, server):
         worker = psutil.Process(abouts(server)[0]["pid"])
         its_processes = ray_nodes.family(worker)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import aiohttp
 
+from coda import liveness
 from coda.errors import UserError
 from coda.fleet import shared_memory
 from coda.fleet.devices import Share
@@ -23,6 +24,10 @@ SUPERVISED_VARIABLE = "CODA_SUPERVISED"
 """Tells a worker to stop when its standard input closes, as it does if we are killed."""
 STOP_TIMEOUT_S = 10
 MAX_RESTART_DELAY_S = 60
+MAX_SILENCE_S = 600
+"""How long a worker that is computing may leave `/health` unanswered."""
+LAST_WORDS_S = 2
+"""How long a worker whose engine has died gets to fail its requests and to log the cause."""
 MAX_LOG_BYTES = 64 << 20
 """A longer log moves to NAME.1, replacing the one there."""
 
@@ -80,48 +85,73 @@ class LocalWorker:
             preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
         )
         self._reader = asyncio.create_task(self._copy_log(self._process))
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
-            while self._process.returncode is None:
-                with suppress(aiohttp.ClientError, TimeoutError):
-                    async with http.get(f"{self.url}/health") as response:
-                        if response.status == 200:
-                            return
-                await asyncio.sleep(0.2)
+        while self._process.returncode is None:
+            if await self._ask_health() == 200:
+                return
+            await asyncio.sleep(0.2)
         status = self._process.returncode
         await self.stop()
         raise UserError(f"{failure_cause(self._recent_lines, status)}\nLog: {self.log_path}")
 
     async def keep_running(self) -> None:
-        delay_s = 0.0
+        """Replace the worker whenever it exits or can no longer serve. Call it after `start`."""
         while True:
-            started = time.monotonic()
-            status = await self._exit_status(timeout_s=float("inf"))
-            await self.stop()
-            delay_s = 0 if time.monotonic() - started > MAX_RESTART_DELAY_S else delay_s
-            self._say(f"{self.name} exited with status {status}; restarting. Log: {self.log_path}")
-            await asyncio.sleep(delay_s)
-            delay_s = next_delay(delay_s)
-            try:
-                await self.start()
-                self._say(f"{self.name} is back.")
-            except UserError as error:
-                self._say(f"{self.name}: {error}")
+            fault = await self._wait_for_fault()
+            self._say(f"{self.name} {fault}; restarting. Log: {self.log_path}")
+            await self.stop(timeout_s=0)
+            delay_s = 0.0
+            while True:
+                try:
+                    await self.start()
+                    break
+                except UserError as error:
+                    self._say(f"{self.name}: {error}")
+                await asyncio.sleep(delay_s := next_delay(delay_s))
+            self._say(f"{self.name} is back.")
 
-    async def stop(self) -> None:
-        """Ends the worker and whatever it started, and frees its shared memory."""
+    async def stop(self, timeout_s: float = STOP_TIMEOUT_S) -> None:
+        """End the worker and whatever it started, and free its shared memory."""
         if self._process is None or self._reader is None:
             return
         with suppress(ProcessLookupError):
             self._process.terminate()
-        await self._exit_status(STOP_TIMEOUT_S)
+        await self._exit_status(timeout_s)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         await asyncio.wait([self._reader], timeout=STOP_TIMEOUT_S)
+        assert self._process.stdin is not None
+        self._process.stdin.close()
         self._reader = None
         shared_memory.sweep()
 
     def close(self) -> None:
         self._reservation.close()
+
+    async def _ask_health(self) -> int | None:
+        """The HTTP status of `/health`, however long it takes. None once the worker has exited."""
+        assert self._process is not None
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as http:
+            while self._process.returncode is None:
+                with suppress(aiohttp.ClientError, TimeoutError):
+                    async with http.get(f"{self.url}/health") as response:
+                        return response.status
+                await asyncio.sleep(0.2)
+        return None
+
+    async def _wait_for_fault(self) -> str:
+        """What is wrong with the worker, as a verb phrase. It watches its own engine core."""
+        assert self._process is not None
+        while (status := await self._exit_status(liveness.TICK_S)) is None:
+            health = asyncio.create_task(self._ask_health())
+            try:
+                if fault := await liveness.watch(health, [self._process.pid], MAX_SILENCE_S):
+                    return fault
+            finally:
+                health.cancel()
+            if health.result() == 503:
+                await self._exit_status(LAST_WORDS_S)
+                return "has lost its engine"
+        return f"exited with status {status}"
 
     async def _exit_status(self, timeout_s: float) -> int | None:
         """`Process.wait` would also wait for the pipes, which the worker's children hold."""

@@ -18,6 +18,7 @@ from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from coda import wire
 from coda.engine.control.keys import KeyCheck, bears, error, needs_key
+from coda.engine.control.watchdog import Watchdog
 from coda.engine.start import additions
 from coda.errors import UserError
 from coda.settings import preset
@@ -34,17 +35,21 @@ class _Refusal(Exception):
 
 
 class WorkerFront:
-    """ASGI middleware. Beside another scheduler than Coda's, it only checks the worker's key."""
+    """ASGI middleware. Beside another scheduler than Coda's, it adds no routes."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._vllm = KeyCheck(app)
         self._admin_key = os.environ.get(wire.ADMIN_KEY_VARIABLE)
         self._counters = _Counters()
+        self._watchdog: Watchdog | None = None
         get_prometheus_registry().register(self._counters)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = None
-        if scope["type"] == "http" and scope["app"].state.args.scheduler_cls == additions.SCHEDULER:
+        response, state = None, scope["app"].state
+        self._watchdog = self._watchdog or Watchdog(state)
+        if scope["type"] == "http" and self._watchdog.has_given_up:
+            response = error(503, "The engine has stopped.")
+        elif scope["type"] == "http" and state.args.scheduler_cls == additions.SCHEDULER:
             scope["headers"] = wire.carry_user(scope["headers"])
             try:
                 response = await self._answer(Request(scope, receive))

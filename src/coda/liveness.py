@@ -1,0 +1,63 @@
+"""Tells a process that will never answer from one that is busy, such as with a long prefill.
+
+A worker's API server watches its engine core this way, and a supervisor watches the API server.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+TICK_S = 1.0
+MAX_STOPPED_TICKS = 5
+MAX_IDLE_TICKS = 60
+"""Without an answer, and without computing: a deadlock, or I/O that hangs."""
+_IDLE_CORE_SHARE = 0.02
+"""Threads that only poll or keep time use less of a core than this."""
+
+
+async def watch(answer: asyncio.Future[Any], pids: Iterable[int], max_busy_s: float) -> str | None:
+    """Wait for `answer` from the processes `pids` and their children.
+
+    Returns None once it has come, or why it is given up, as a verb phrase. Processes that go on
+    computing get `max_busy_s`. Time is counted in ticks of this loop, so a pause of the whole
+    machine or container counts against nobody.
+    """
+    num_ticks = num_stopped = num_idle = 0
+    last_cpu_s = 0.0
+    while not (await asyncio.wait([answer], timeout=TICK_S))[0]:
+        is_stopped, cpu_s = await asyncio.to_thread(_inspect, pids)
+        is_idle = cpu_s is not None and abs(cpu_s - last_cpu_s) < _IDLE_CORE_SHARE * TICK_S
+        last_cpu_s = cpu_s or 0.0
+        num_ticks += 1
+        num_stopped = num_stopped + 1 if is_stopped else 0
+        num_idle = num_idle + 1 if is_idle else 0
+        if num_stopped >= MAX_STOPPED_TICKS:
+            return f"has been stopped by a signal for {num_stopped * TICK_S:g} s"
+        if num_idle >= MAX_IDLE_TICKS:
+            return f"has neither answered nor computed for {num_idle * TICK_S:g} s"
+        if num_ticks * TICK_S >= max_busy_s:
+            return f"has not answered for {max_busy_s:g} s"
+    return None
+
+
+def family(pids: Iterable[int]) -> list[psutil.Process]:
+    """The processes that still exist, with all their descendants."""
+    found = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            found += [process, *process.children(recursive=True)]
+    return found
+
+
+def _inspect(pids: Iterable[int]) -> tuple[bool, float | None]:
+    """Whether any process is stopped, and the CPU time of all. None if none can be seen."""
+    states, times_s = [], []
+    for process in family(pids):
+        with suppress(psutil.Error):
+            states.append(process.status())
+            times_s.append(sum(process.cpu_times()[:2]))
+    return psutil.STATUS_STOPPED in states, sum(times_s) if times_s else None
