@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
 from coda.cli.main import app
+from coda.engine.start import launch
 from coda.errors import UserError
 
 
@@ -49,7 +51,8 @@ def test_one_file_serves_all_commands(parse):
         max-model-len = 4096
     """
     gateway, serve, worker = (parse(name, text) for name in ("gateway", "serve", "worker"))
-    assert os.environ["CODA_WORKER_KEY"] == gateway["worker_key"] == "inner"
+    assert worker["worker_key"] == gateway["worker_key"] == "inner"
+    assert os.environ == {}
     assert gateway["policy"] == serve["policy"] == worker["policy"] == "paper"
     assert [*gateway["worker"], *serve["alias"]] == ["http://a:1", "http://b:1", "claude-*"]
     assert (serve["workers"], worker["dram"], worker["prefetch"]) == (2, "0", False)
@@ -86,6 +89,16 @@ def test_vllms_flags_are_spelled_out_and_yield_to_the_command_line(parse):
     assert parse("worker", text, *given)["arguments"] == ["from-file", *spelled, *given]
     assert parse("worker", text, "mine", *given)["arguments"] == ["mine", *spelled, *given]
     assert "from-file" not in parse("worker", text, "--model=mine")["arguments"]
+
+
+def test_a_workers_keys_from_the_file_reach_its_api_server(tmp_path, monkeypatch):
+    (tmp_path / "coda.toml").write_text('worker-key = "inner"\nadmin-key = "from-file"')
+    monkeypatch.setattr(os, "environ", {"CODA_ADMIN_KEY": "from-variable"})
+    monkeypatch.setattr(launch, "serve", lambda *_: None)
+    words = ["worker", "--dram=0", f"--settings={tmp_path}/coda.toml"]
+    CliRunner().invoke(app, words, catch_exceptions=False)
+    assert os.environ["CODA_WORKER_KEY"] == "inner"
+    assert os.environ["CODA_ADMIN_KEY"] == "from-variable"
 
 
 def test_supervised_worker_obeys_only_its_command_line(parse):
@@ -125,7 +138,11 @@ def test_mistakes_in_the_file_are_named(text, cause, parse):
 
 def test_bad_variable_is_blamed_and_not_the_flag(parse):
     with pytest.raises(UserError, match="CODA_PORT is not valid"):
-        parse("gateway", CODA_PORT="eighty")
+        parse("gateway", "port = 1", CODA_PORT="eighty")
+    with pytest.raises(UserError, match="CODA_PREFETCH is not valid"):
+        parse("serve", CODA_PREFETCH="maybe")
+    with pytest.raises(typer.BadParameter):
+        parse("gateway", "port = 1", "--port=eighty", CODA_PORT="2")
 
 
 def test_unknown_variable_draws_a_warning_but_kubernetes_own_do_not(parse, capsys):

@@ -20,6 +20,7 @@ from coda.cli.engine_flags import (
     choose_model,
 )
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
 from coda.settings import DEFAULT_PRESET
 
@@ -40,6 +41,7 @@ def doctor(
     profile: ProfilePath = None,
     as_json: load.Json = False,
     switches: Switches,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Check Coda against stock vLLM on this host. Give the flags that you serve with."""
     import asyncio

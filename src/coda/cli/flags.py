@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from coda.cli.engine_flags import PolicyFlags, SloFlags, Switches, TierFlags
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
 from coda.settings import parse_size
 
@@ -26,6 +27,7 @@ def flags(
     tiers: TierFlags,
     slo: SloFlags,
     switches: Switches,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Print the flags that add Coda to a `vllm serve`. It has a DRAM tier only with --dram."""
     from coda.engine.start import additions, own_flags

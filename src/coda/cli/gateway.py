@@ -9,6 +9,7 @@ from typer import Option
 
 from coda.cli.engine_flags import SloFlags
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig, Limits, Timing
 from coda.settings import DEFAULT_PRESET, PRESETS, Routing, format_size, parse_size, preset
@@ -150,6 +151,7 @@ def gateway(
     ] = DEFAULT_PRESET,
     front: GatewayFlags,
     slo: SloFlags,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Route agents to running workers: Coda's, or unmodified vLLM servers."""
     import logging

@@ -15,7 +15,7 @@ from coda.cli.plan import plan
 from coda.cli.profile import profile
 from coda.cli.scale import scale
 from coda.cli.serve import serve
-from coda.cli.settings_file import with_settings
+from coda.cli.settings_file import CommandWithSettings
 from coda.cli.simulate import simulate
 from coda.cli.switch import switch
 from coda.cli.worker import worker
@@ -30,8 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (serve, worker, profile, doctor, flags):
-    app.command(context_settings=PASS_UNKNOWN_FLAGS)(with_settings(command))
-app.command()(with_settings(gateway))
+    app.command(cls=CommandWithSettings, context_settings=PASS_UNKNOWN_FLAGS)(command)
+app.command(cls=CommandWithSettings)(gateway)
 for command in (switch, scale, connect, bench, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")

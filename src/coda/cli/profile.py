@@ -11,6 +11,7 @@ from typer import Option
 from coda.cli import gpu_sizing
 from coda.cli.engine_flags import ModelAndFlags, TierFlags, choose_model
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
 from coda.settings import Policy, WorkerSettings, format_size
 
@@ -27,6 +28,7 @@ def profile(
         Path | None, Option(help="Write here, not where `coda serve` looks by itself.")
     ] = None,
     quick: Annotated[bool, Option("--quick", help="Measure only small sizes.")] = False,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Measure this configuration's costs, and store them. Give the flags that you serve with."""
     import tempfile

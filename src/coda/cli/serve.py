@@ -26,6 +26,7 @@ from coda.cli.engine_flags import (
 )
 from coda.cli.gateway import GatewayFlags, LogFormat
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
 from coda.engine.start import checkpoint, own_flags
 from coda.engine.start.models import CPU_DEFAULT, GPU_DEFAULT, SMALL_GPU_DEFAULT
 from coda.errors import UserError
@@ -94,6 +95,7 @@ def serve(
     front: GatewayFlags,
     slo: SloFlags,
     switches: Switches,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""
     from coda.fleet import host, ray_start

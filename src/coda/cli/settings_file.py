@@ -1,108 +1,97 @@
 """Settings from `CODA_` variables and a TOML file.
 
-Both are named after a command's flags, so a new flag needs nothing here.
+Both are named after a command's flags, so a new flag needs nothing here. They become Typer's
+defaults for one call (`Context.default_map`), and Typer converts and checks them as it does flags.
 """
 
-import functools
-import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from coda.errors import UserError
-from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
 
 VERSION = 1
 _SERVING_COMMANDS = ("serve", "worker", "gateway")
 _OTHER_VARIABLES = ("CODA_HOME", "CODA_MODEL", "CODA_SETTINGS", "CODA_SUPERVISED")
-# A worker has no flags for these: its API server reads the variables.
-_KEY_VARIABLES = {"worker-key": WORKER_KEY_VARIABLE, "admin-key": ADMIN_KEY_VARIABLE}
-_ALSO_VLLMS = ("host", "port", "api-key")
+_FLAGS_OF_BOTH = ("host", "port", "api-key")
+"""vLLM has these flags too, so they may stand under [vllm] for a worker."""
 # Kubernetes sets these in every pod for each Service whose name begins with "coda".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_(HOST|PORT)\w*|PORT_\d+_\w+)=.*|.*_PORT=(tcp|udp)://.*")
-
-_Option = Any
-"""Typer's parameter. Its class has moved between versions."""
 
 
 @dataclass
 class _File:
     path: Path | None = None
     own: dict[str, object] = field(default_factory=dict)
+    """Coda's own settings, by the flag's name."""
     model: str | None = None
     vllm: dict[str, list[str]] = field(default_factory=dict)
-    """Each flag's words, by its name."""
+    """The command-line words for each flag under [vllm], by its name."""
 
 
-def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """A flag that is not given comes from its variable, or else from the `--settings` file."""
-    option = typer.Option(
+class CommandWithSettings(TyperCommand):
+    """The class of each command that has a `SettingsPath` parameter."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        typed = {word.partition("=")[0] for word in args}
+        try:
+            rest = super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            # Typer would blame a flag that nobody typed.
+            flag = error.param.opts[0] if error.param else None
+            if flag not in typed and (place := ctx.meta.get("coda.places", {}).get(flag)):
+                raise UserError(f"{place} is not valid: {error.message}") from None
+            raise
+        if "arguments" in ctx.params and (file := ctx.meta.get("coda.file")):
+            _refuse_misplaced(file, _options(self).keys() & file.vllm.keys())
+            ctx.params["arguments"] = _engine_arguments(file, list(ctx.params["arguments"] or ()))
+        return rest
+
+
+def _set_defaults(ctx: typer.Context, path: Path | None) -> None:
+    """A flag that is not given comes from its variable, or else from the file."""
+    if ctx.command.name == "worker" and "CODA_SUPERVISED" in os.environ:
+        return  # Its supervisor has put every setting on its command line.
+    root: Any = ctx.find_root().command
+    known = {name for command in _SERVING_COMMANDS for name in _options(root.commands[command])}
+    _warn_of_unknown_variables({*map(_variable, known), *_OTHER_VARIABLES})
+    file = ctx.meta["coda.file"] = _read(Path(path), known) if path else _File()
+    ctx.default_map = {}
+    places = ctx.meta["coda.places"] = {}
+    for name, option in _options(ctx.command).items():
+        variable = _variable(name)
+        if name in file.own:
+            place = places[f"--{name}"] = f"{name} in {path}"
+            ctx.default_map[option.name] = _as_typed(file.own[name], option, place)
+        # Typer itself reads a variable that the option names, and so keeps keys out of --help.
+        text = os.environ.get(variable) if name in known and not option.envvar else None
+        if text and not _SERVICE_LINK.fullmatch(f"{variable}={text}"):
+            places[f"--{name}"] = variable
+            ctx.default_map[option.name] = text.split() if option.multiple else text
+
+
+SettingsPath = Annotated[
+    Path | None,
+    typer.Option(
+        "--settings",
         envvar="CODA_SETTINGS",
         metavar="FILE",
         is_eager=True,
-        callback=_take_settings,
+        callback=_set_defaults,
         help="A TOML file of settings. Flags and CODA_ variables override it.",
-    )
-    added = inspect.Parameter(
-        "settings",
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[Path | None, option],
-    )
-
-    @functools.wraps(command)
-    def configured(settings: Path | None, **values: Any) -> None:
-        command(**values)
-
-    parameters = [*inspect.signature(command).parameters.values(), added]
-    configured.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    configured.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return configured
+    ),
+]
 
 
-def _take_settings(ctx: typer.Context, path: Path | None) -> None:
-    """Runs before any other parameter is resolved."""
-    if ctx.command.name == "worker" and _is_supervised():
-        return  # Whoever started it has put every setting on its command line.
-    commands = ctx.find_root().command.commands  # type: ignore[attr-defined]
-    known = {name for command in _SERVING_COMMANDS for name in _options(commands[command])}
-    options = {name: option for name, option in _options(ctx.command).items() if name in known}
-    _warn_of_unknown_variables({*map(_variable, known), *_OTHER_VARIABLES})
-    file = _read(Path(path), known) if path else _File()
-
-    ctx.default_map = {}
-    for name, option in options.items():
-        if name in file.own:
-            place = f"{name} in {path}"
-            ctx.default_map[option.name] = value = _as_typed(file.own[name], option, place)
-            _check(ctx, option, value, place)
-        variable = _variable(name)
-        if not _SERVICE_LINK.fullmatch(f"{variable}={os.environ.get(variable)}"):
-            option.envvar = variable
-            if (value := option.value_from_envvar(ctx)) is not None:
-                _check(ctx, option, value, variable)
-    for name, variable in _KEY_VARIABLES.items():
-        if name in file.own and not os.environ.get(variable):
-            os.environ[variable] = _key(file.own[name], f"{name} in {path}")
-    for parameter in ctx.command.params:
-        if parameter.name == "arguments":
-            _refuse_misplaced(file, options.keys() & file.vllm.keys())
-            parameter.callback = lambda _, __, given: _engine_arguments(file, list(given or ()))
-
-
-def _is_supervised() -> bool:
-    from coda.fleet.local import SUPERVISED_VARIABLE
-
-    return SUPERVISED_VARIABLE in os.environ
-
-
-def _options(command: Any) -> dict[str, _Option]:
+def _options(command: Any) -> dict[str, Any]:
+    """A command's options, by the name of the flag."""
     flags = ((option.opts[0], option) for option in command.params)
     return {flag[2:]: option for flag, option in flags if flag[:2] == "--" and flag != "--settings"}
 
@@ -130,6 +119,7 @@ def _read(path: Path, known: set[str]) -> _File:
     import tomllib
 
     from coda.gateway.net.files import read_bytes
+    from coda.gateway.request.access import check_key
 
     try:
         table = tomllib.loads(read_bytes(path, "--settings").decode("utf-8-sig"))
@@ -141,7 +131,7 @@ def _read(path: Path, known: set[str]) -> _File:
     if type(version) is not int or version != VERSION:
         raise UserError(
             f"{path} has version = {version!r}, and this Coda reads version = {VERSION}. "
-            "Mend it, or upgrade Coda."
+            "Correct it, or upgrade Coda."
         )
     own = _by_flag_name(table, path)
     model, vllm = own.pop("model", None), own.pop("vllm", {})
@@ -154,11 +144,16 @@ def _read(path: Path, known: set[str]) -> _File:
             )
     if not isinstance(model, str | None) or not isinstance(vllm, dict):
         raise UserError(f"In {path}, model must be a string and vllm a table.")
+    for name in own.keys() & {"worker-key", "admin-key"}:
+        if not isinstance(key := own[name], str):
+            raise UserError(f"{name} in {path} must be a string.")
+        check_key(key, f"{name} in {path}")
     file = _File(path, own, model and _as_word(model))
     for name, value in _by_flag_name(vllm, path).items():
         file.vllm[name] = _vllm_flag(name, value, f"{name!r} under [vllm] in {path}")
     # A line added at the end of the file lands in the last table.
-    _refuse_misplaced(file, {*known, "model", "version"}.difference(_ALSO_VLLMS) & file.vllm.keys())
+    only_ours = {*known, "model", "version"}.difference(_FLAGS_OF_BOTH)
+    _refuse_misplaced(file, only_ours & file.vllm.keys())
     return file
 
 
@@ -177,12 +172,13 @@ def _refuse_misplaced(file: _File, names: set[str]) -> None:
 
 
 def _as_word(value: object) -> str:
-    """As a shell would pass it on."""
+    """The value as one word, with `~/` expanded as a shell would."""
     word = str(value)
     return str(Path.home() / word[2:]) if word.startswith("~/") else word
 
 
-def _as_typed(value: object, option: _Option, place: str) -> bool | str | list[str]:
+def _as_typed(value: object, option: Any, place: str) -> bool | str | list[str]:
+    """A TOML value as it would be typed on the command line."""
     if option.is_flag:
         if not isinstance(value, bool):
             raise UserError(f"{place} must be true or false, without quotes.")
@@ -193,23 +189,6 @@ def _as_typed(value: object, option: _Option, place: str) -> bool | str | list[s
         raise UserError(f"{place} must be {kinds}.")
     words = list(map(_as_word, values))
     return words if option.multiple else words[0]
-
-
-def _key(value: object, place: str) -> str:
-    from coda.gateway.request.access import check_key
-
-    if not isinstance(value, str):
-        raise UserError(f"{place} must be a string.")
-    check_key(value, place)
-    return value
-
-
-def _check(ctx: typer.Context, option: _Option, value: object, place: str) -> None:
-    """Left to itself, Typer would blame a flag that nobody typed."""
-    try:
-        option.process_value(ctx, value)
-    except typer.BadParameter as error:
-        raise UserError(f"{place} is not valid: {error.message}") from None
 
 
 def _vllm_flag(name: str, value: object, place: str) -> list[str]:
@@ -228,7 +207,7 @@ def _vllm_flag(name: str, value: object, place: str) -> list[str]:
 
 
 def _engine_arguments(file: _File, given: list[str]) -> list[str]:
-    """The model, the file's flags for vLLM, then those of the command line, which so win."""
+    """The model, then vLLM's flags from the file, then the command line's, which override them."""
     flags = (word[2:].partition("=")[0] for word in given if word.startswith("--"))
     named = {flag.replace("_", "-").removeprefix("no-") for flag in flags}
     if given and not given[0].startswith("-"):

@@ -1,6 +1,9 @@
 """`coda worker`."""
 
 import os
+from typing import Annotated
+
+from typer import Option
 
 from coda.cli import gpu_sizing
 from coda.cli.engine_flags import (
@@ -13,6 +16,8 @@ from coda.cli.engine_flags import (
     named_model,
 )
 from coda.cli.groups import with_groups
+from coda.cli.settings_file import SettingsPath
+from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
 
 
 @with_groups
@@ -23,6 +28,13 @@ def worker(
     tiers: TierFlags,
     slo: SloFlags,
     switches: Switches,
+    worker_key: Annotated[
+        str | None, Option(envvar=WORKER_KEY_VARIABLE, metavar="KEY", help="The key to demand.")
+    ] = None,
+    admin_key: Annotated[
+        str | None, Option(envvar=ADMIN_KEY_VARIABLE, metavar="KEY", help="For `coda switch`.")
+    ] = None,
+    settings_file: SettingsPath = None,
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
     from coda.costs import profile as profiles
@@ -33,6 +45,8 @@ def worker(
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):
         local.stop_with_supervisor()
+    keys = {WORKER_KEY_VARIABLE: worker_key, ADMIN_KEY_VARIABLE: admin_key}
+    os.environ.update({name: key for name, key in keys.items() if key})  # For vLLM's API server.
     settings, mismatch = chosen.settings(slo, switches), versions.mismatch()
     model, flags = named_model(arguments)
     if mismatch:
