@@ -1,1 +1,1 @@
-"""Replaying agents against a server, and the figures that result."""
+"""Replays a trace against a server, and computes the throughput and latencies that it saw."""

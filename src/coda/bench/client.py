@@ -22,7 +22,7 @@ RETRY_PAUSES_S = (0.5, 1.0)
 MAX_RETRY_AFTER_S = 60
 RETRIED_STATUSES = frozenset({408, 429, 502, 503, 504, 529})
 MAX_EVENT_BYTES = 2**27
-"""vLLM's first event repeats the prompt."""
+"""It is large because vLLM's first event repeats the prompt's token ids."""
 LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 _VLLM_FIELDS = {"ignore_eos": True, "return_token_ids": True}
@@ -87,7 +87,7 @@ def base_url(text: str) -> URL:
 
 
 class Client:
-    """Make and close it inside a running event loop."""
+    """Streams completions from one server. Create and close it inside a running event loop."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = base_url(url)

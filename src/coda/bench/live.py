@@ -59,7 +59,7 @@ class _Run:
         self._agents = workload.agents()
         _allow_connections(len(self._agents))
         self._records: list[Record] = []
-        self._num_completed = self._num_failed = self._num_short = self._num_without_ids = 0
+        self._num_completed = self._num_failed = self._num_ended_early = self._num_without_ids = 0
         self._fatal: RequestError | None = None
         self._counts_before: CacheCounts | None = None
         self._started = 0.0
@@ -139,16 +139,16 @@ class _Run:
         record.end(self._now_s())
         context.append_output(token_ids)
         self._num_completed += 1
-        self._num_short += record.output_tokens < step.output_tokens
+        self._num_ended_early += record.output_tokens < step.output_tokens
         self._num_without_ids += not token_ids
         return True
 
     def _give_up_if_hopeless(self, error: RequestError) -> None:
-        is_setup_fault = error.status in (401, 403, 404, 405)
+        is_misconfigured = error.status in (401, 403, 404, 405)
         is_overload = error.is_transient and error.status is not None
         if self._num_completed or is_overload:
             return
-        if is_setup_fault or (
+        if is_misconfigured or (
             self._num_failed >= MAX_FAILURES_AT_START
             and not any(record.output_tokens for record in self._records)
         ):
@@ -159,9 +159,9 @@ class _Run:
         notes = []
         if end_s < self._load.end_s:
             notes.append("Stopped early: the window is shorter than --duration.")
-        if self._num_short:
+        if self._num_ended_early:
             notes.append(
-                f"{self._num_short:,} responses ended short of their forced length: "
+                f"{self._num_ended_early:,} responses ended short of their forced length: "
                 "the server does not honour ignore_eos, or counts no tokens."
             )
         if self._num_without_ids:
@@ -173,7 +173,7 @@ class _Run:
 
 
 def _allow_connections(count: int) -> None:
-    """A client that ran out of sockets would charge its failures to the server."""
+    """Raise the limit on open files, or running out of sockets would look like server failures."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = min(count, MAX_AGENTS) + 64
     if 0 <= soft < needed:

@@ -1,4 +1,7 @@
-"""Records in, result out. No clock and no I/O: times are seconds since the run began."""
+"""Computes a run's result from a record of each request. It has no clock and does no I/O.
+
+Times are seconds since the run began. The window is the measured part, after the warm-up.
+"""
 
 import math
 from collections import Counter
@@ -31,7 +34,7 @@ class Record:
     output_tokens: int = 0
     window_tokens: float = 0
     longest_wait_s: float = 0
-    """Among the waits for a token that ended in the window."""
+    """The longest wait for a token, among those that ended in the window."""
 
     def add_tokens(self, now_s: float, count: int) -> None:
         if now_s >= self.window_start_s:
@@ -43,7 +46,7 @@ class Record:
         self.output_tokens += count
 
     def correct_count(self, output_tokens: int) -> None:
-        """Takes the server's total where chunks were counted in place of tokens."""
+        """Use the server's total, for a server whose chunks had to be counted as one token each."""
         self.window_tokens *= output_tokens / self.output_tokens
         self.output_tokens = output_tokens
 
@@ -55,7 +58,7 @@ class Record:
         return now_s - (self.sent_s if self.last_token_s is None else self.last_token_s)
 
     def ttft_s(self, now_s: float) -> float:
-        """With no token yet, the least that it can be."""
+        """The time to the first token. If none has come yet, the wait so far."""
         return (now_s if self.first_token_s is None else self.first_token_s) - self.sent_s
 
     def tbt_s(self, now_s: float) -> float | None:
@@ -71,6 +74,8 @@ class Record:
 
 @dataclass(frozen=True, slots=True)
 class Slo:
+    """The service-level objective: the time to a first token, and the mean time between tokens."""
+
     ttft_s: float = 1.0
     ttft_ms_per_1k: float = 62.5
     """Added for each 1,000 prompt tokens."""
@@ -101,7 +106,7 @@ class CacheCounts:
 
 @dataclass(frozen=True, slots=True)
 class Spread:
-    """All None where there was nothing to measure."""
+    """A summary of some values. Every field is None if there were none."""
 
     mean: float | None = None
     p50: float | None = None
@@ -175,7 +180,7 @@ def summarize(
     def mean_count(spans: Sequence[tuple[float, float]]) -> float:
         return sum(max(0, last - max(first, start_s)) for first, last in spans) / window_s
 
-    # Those still starving count with their wait so far, or starving them would lower the TTFT.
+    # Late requests with no token count with their wait so far: starving one must not lower TTFT.
     starving = [r for r in overdue if r.first_token_s is None]
     started = [r for r in served if r.first_token_s is not None and r.first_token_s >= start_s]
     return Result(

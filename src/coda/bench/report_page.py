@@ -46,7 +46,7 @@ Table = Sequence[Sequence[str]]
 
 
 class Page:
-    """Whatever it is given is text, never markup."""
+    """Builds the page. It escapes all that it is given, so no text can become markup."""
 
     def __init__(self, title: str) -> None:
         self._parts = [_DOCTYPE, _HEAD, _element("title", title), _element("h1", title)]
@@ -92,7 +92,7 @@ def _element(tag: str, text: str) -> str:
 
 
 def check_destination(path: Path | None) -> None:
-    """Before a long run. Only a page is ever replaced, so a slip cannot cost a trace."""
+    """Fail before a long run, not after. Only HTML is replaced, so a typo destroys no trace."""
     if path is None:
         return
     try:

@@ -1,4 +1,4 @@
-"""What is sent when. No clock and no I/O: a driver, live or simulated, supplies both."""
+"""Decides which requests are sent when. The live or simulated driver has the clock and the I/O."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ MAX_SCALE = 100
 MAX_SECONDS = 7 * 86_400
 MAX_CONTEXT_TOKENS = 2**24
 MAX_SESSIONS = 200_000
-"""How many sessions one run may start at a rate."""
+"""How many sessions a run with `--rate` may start."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,7 +60,7 @@ def check_range(flag: str, value: float | None, most: float, *, zero: bool = Fal
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A round, scaled."""
+    """One round of a trace, with its lengths scaled and its gap capped as the load says."""
 
     prompt_tokens: int
     output_tokens: int
@@ -80,7 +80,7 @@ class Replay:
 
 @dataclass(frozen=True, slots=True)
 class Agent:
-    """From `start_s` on, plays each step of each replay, once the last step's gap has passed."""
+    """One simulated user. From `start_s` on it sends each step after the previous step's gap."""
 
     start_s: float
     replays: Iterator[Replay]
@@ -100,22 +100,22 @@ class Workload:
                 f"No round fits in a context of {load.max_context or MAX_CONTEXT_TOKENS:,} tokens. "
                 f"Shrink them with {fitting_flags(sessions, load)}."
             )
-        self._decks: dict[int, np.ndarray] = {}
+        self._orders: dict[int, np.ndarray] = {}
 
     def agents(self) -> list[Agent]:
-        """Everyone who takes part, by start time."""
+        """All agents of the run, in the order in which they start."""
         if self.load.rate is not None:
             return self._arrivals(self.load.rate)
         count = self.load.agents or 0
         return [Agent(0.0, map(self._draw, itertools.count(i, count))) for i in range(count)]
 
     def _draw(self, number: int) -> Replay:
-        """Deals from shuffled decks, so that no session repeats before all have been played."""
-        deck, position = divmod(number, len(self._scripts))
-        if deck not in self._decks:
-            rng = np.random.default_rng([self.load.seed, 0, deck])
-            self._decks[deck] = rng.permutation(len(self._scripts))
-        return Replay(number, self._scripts[self._decks[deck][position]])
+        """Pick from shuffled orders, so that no session repeats before all have been played."""
+        cycle, position = divmod(number, len(self._scripts))
+        if cycle not in self._orders:
+            rng = np.random.default_rng([self.load.seed, 0, cycle])
+            self._orders[cycle] = rng.permutation(len(self._scripts))
+        return Replay(number, self._scripts[self._orders[cycle][position]])
 
     def _arrivals(self, rate: float) -> list[Agent]:
         """Poisson arrivals that have been going on since long before the run.
@@ -152,7 +152,7 @@ def _script(session: Session, load: Load) -> list[Step]:
     compacted = False
     max_gap_s = math.inf if load.max_gap_s is None else load.max_gap_s
     for round_ in session:
-        compacted |= round_.after_compaction  # Holds for the next round if this one is left out.
+        compacted |= round_.after_compaction  # It carries over if this round is left out.
         prompt_tokens = max(1, round(round_.input_tokens * load.scale))
         output_tokens = max(1, round(round_.output_tokens * load.output_scale))
         if prompt_tokens + output_tokens > (load.max_context or MAX_CONTEXT_TOKENS):

@@ -1,4 +1,4 @@
-"""`coda bench`."""
+"""`coda bench`: replays a trace against a running server."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ INTERRUPTED_EXIT_CODE = 130
 
 def bench(
     trace: flags.TracePaths = None,
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Option(help="The server's address.")] = "http://127.0.0.1:8000",
     model: Annotated[
         str | None, typer.Option(help="Default: the first that the server lists.")
     ] = None,

@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from coda.cli import remote
 from coda.cli.gateway import API_KEY_VARIABLE
 from coda.errors import UserError
 
 _MAX_OUTPUT_TOKENS = 32_000
 # An agent's first request alone has about 12,000 tokens.
 _MIN_USEFUL_WINDOW = 32_000
-_TIMEOUT_S = 10
 
 
 class Client(StrEnum):
@@ -66,12 +66,10 @@ def connect(
 
 
 def _ask_server(url: str, api_key: str | None, model: str | None) -> Server:
-    if not url.startswith(("http://", "https://")):
-        raise UserError(f"{url!r} is not a server's URL. Write it like http://127.0.0.1:8000.")
-    status, body = _get_models(url, None)
+    status, body = remote.call(url, "GET /v1/models", None)
     needs_key = status == 401
     if needs_key and api_key:
-        status, body = _get_models(url, api_key)
+        status, body = remote.call(url, "GET /v1/models", api_key)
     if status == 401:
         raise UserError(f"{url} wants a valid key. Set {API_KEY_VARIABLE}, or pass --api-key.")
     if status == 503:
@@ -92,28 +90,6 @@ def _ask_server(url: str, api_key: str | None, model: str | None) -> Server:
     return Server(url, name, window, needs_key)
 
 
-def _get_models(url: str, api_key: str | None) -> tuple[int, bytes]:
-    import http.client
-    import urllib.error
-    import urllib.request
-
-    try:
-        request = urllib.request.Request(f"{url}/v1/models")
-        if api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-            return response.status, response.read(2**24)
-    except urllib.error.HTTPError as error:
-        return error.code, b""
-    except ValueError:
-        raise UserError("The URL or the key has a character that HTTP forbids. Mend it.") from None
-    except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise UserError(
-            f"Cannot reach {url}: {reason}. Start `coda serve`, or pass --url."
-        ) from None
-
-
 def _claude(server: Server) -> str:
     variables = {
         "ANTHROPIC_BASE_URL": server.url,
@@ -123,7 +99,7 @@ def _claude(server: Server) -> str:
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": server.model,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context_tokens),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(server.output_tokens),
-        # Otherwise the first system line differs between sessions.
+        # Otherwise the system prompt's first line differs by session, so none shares its cache.
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
     }
     # Without some token, Claude Code asks for a login.

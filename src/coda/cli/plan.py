@@ -1,4 +1,4 @@
-"""`coda plan`."""
+"""`coda plan`: searches simulated runs for the most agents that a setup can serve."""
 
 import shlex
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from coda.cli import load as flags
 from coda.cli.engine_flags import SloFlags, Switches, as_flags
 from coda.cli.groups import with_groups
-from coda.cli.simulate import CaseFlags, ReportPath, print_table, say
+from coda.cli.simulate import CaseFlags, ReportPath, print_table, show_progress
 from coda.settings import format_size
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def plan(
 
     cases = given.cases(switches, aim, agents=1)
     check_destination(report)
-    made = make_plan(flags.read_sessions(trace), cases, say)
+    made = make_plan(flags.read_sessions(trace), cases, show_progress)
     chosen = as_flags(replace(switches, tau_ms=made.tau_ms or switches.tau_ms))
     chosen += as_flags(aim) if aim != SloFlags() else []
     chosen += [f"--routing={given.routing}"] if given.routing else []
@@ -57,6 +57,7 @@ def plan(
 
 
 def _serve_line(case: "Case", preset: str, switches: list[str]) -> str:
+    """The `coda serve` command that runs the simulated case for real."""
     from coda.sim.setups import serve_arguments
 
     def host_size(worker_bytes: int) -> str:

@@ -24,6 +24,8 @@ ReportPath = Annotated[
 
 @dataclass(frozen=True)
 class CaseFlags:
+    """What to simulate: the hardware, the presets, and how the trace is replayed."""
+
     setup: Annotated[
         str,
         Option(
@@ -31,7 +33,7 @@ class CaseFlags:
             help="a100-qwen3-30b, 8xa100-qwen3-235b, h100-qwen3-30b, or a profile's path.",
         ),
     ] = DEFAULT_SETUP
-    workers: Annotated[int, Option(min=1, max=256, help="All on one host.")] = 1
+    workers: Annotated[int, Option(min=1, max=256, help="How many workers, all on one host.")] = 1
     policy: Annotated[
         list[str] | None,
         Option(help=f"{', '.join(PRESETS)}. Give several to compare. Default: {DEFAULT_PRESET}."),
@@ -54,7 +56,7 @@ class CaseFlags:
     def cases(
         self, switches: Switches, aim: SloFlags, agents: int | None, rate: float | None = None
     ) -> "dict[str, Case]":
-        """By preset. A policy that aims at an SLO is told the one that it is judged by."""
+        """One case for each preset, by name. Each policy aims at the SLO that judges it."""
         from coda.bench.metrics import Slo
         from coda.bench.workload import Load
         from coda.sim import setups
@@ -107,7 +109,7 @@ def simulate(
     cases = given.cases(switches, aim, agents, rate)
     check_destination(report)
     sessions = flags.read_sessions(trace)
-    say(f"Simulating {given.warmup + given.duration:,.0f} s under {', '.join(cases)}")
+    show_progress(f"Simulating {given.warmup + given.duration:,.0f} s under {', '.join(cases)}")
     answers = batch.run_all(sessions, [*cases.values()], batch.simulate)
     results = dict(zip(cases, answers, strict=True))
 
@@ -123,7 +125,7 @@ def simulate(
         reports.write_report(results, report)
 
 
-def say(progress: str) -> None:
+def show_progress(progress: str) -> None:
     if sys.stderr.isatty():
         print(f"{progress}...", file=sys.stderr, flush=True)
 
@@ -134,7 +136,7 @@ def print_table(caption: str, rows: "Table") -> None:
     console, table = plain_console(), number_table(*rows[0])
     for row in rows[1:]:
         table.add_row(*row)
-    console.width = max(console.width, 32 + 12 * len(rows[0]))  # Or figures would be cut short.
+    console.width = max(console.width, 32 + 12 * len(rows[0]))  # Narrower would cut figures off.
     console.print(caption, style="bold", soft_wrap=True)
     console.print(table)
     console.print()

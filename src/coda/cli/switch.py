@@ -1,11 +1,10 @@
-"""`coda switch`."""
+"""`coda switch`: shows or changes the preset of a worker while it serves."""
 
-import os
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-from coda.cli import load
+from coda.cli import load, remote
 from coda.errors import UserError
 from coda.settings import PRESETS
 
@@ -14,8 +13,7 @@ if TYPE_CHECKING:
 
 OBSERVE = "observe"
 TIMEOUT_S = 120
-"""A worker answers between two steps."""
-MAX_ANSWER_BYTES = 1 << 20
+"""A worker answers only between two engine steps, and a step on a CPU can be long."""
 
 
 def switch(
@@ -51,38 +49,18 @@ def switch(
 
 
 def _ask(url: str, change: "Switch | None") -> "Status":
-    import urllib.error
-    import urllib.request
-    from http.client import HTTPException
-
     import msgspec
 
     from coda import wire
 
-    if not (key := os.environ.get(wire.ADMIN_KEY_VARIABLE)):
-        raise UserError(f"Set {wire.ADMIN_KEY_VARIABLE} to the key that the worker started with.")
-    if not (key.isascii() and key.isprintable()):
-        raise UserError(f"{wire.ADMIN_KEY_VARIABLE} must be printable ASCII on one line.")
-    if not url.startswith(("http://", "https://")):
-        raise UserError(f"{url!r} is not a worker's address. Write it like http://10.0.0.5:8000.")
+    body = None if change is None else msgspec.json.encode(change)
+    route = f"{'POST' if body else 'GET'} {wire.POLICY_PATH}"
+    status, answer = remote.call(url.rstrip("/"), route, remote.admin_key(), body, TIMEOUT_S)
+    if status == 404:
+        raise UserError(f"{url} has no switch: it is stock vLLM, an earlier Coda, or a gateway.")
     try:
-        body = None if change is None else msgspec.json.encode(change)
-        request = urllib.request.Request(url.rstrip("/") + wire.POLICY_PATH, body)
-        request.add_header("Content-Type", "application/json")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urllib.request.urlopen(request, timeout=TIMEOUT_S) as response:
-            return msgspec.json.decode(response.read(MAX_ANSWER_BYTES), type=wire.Status)
-    except urllib.error.HTTPError as refusal:
-        if refusal.code == 404:
-            raise UserError(
-                f"{url} has no switch: it is stock vLLM, an earlier Coda, or a gateway."
-            ) from None
-        try:
-            reason = msgspec.json.decode(refusal.read(MAX_ANSWER_BYTES))["error"]["message"]
-        except (msgspec.DecodeError, TypeError, KeyError):
-            reason = f"HTTP {refusal.code}"
-        raise UserError(f"{url} refuses: {reason}") from None
-    except msgspec.DecodeError:
-        raise UserError(f"{url} does not answer as a Coda worker does.") from None
-    except (OSError, ValueError, HTTPException) as error:
-        raise UserError(f"Cannot reach {url}: {getattr(error, 'reason', error)}") from None
+        if status == 200:
+            return msgspec.json.decode(answer, type=wire.Status)
+        raise UserError(f"{url} refuses: {msgspec.json.decode(answer)['error']['message']}")
+    except (msgspec.DecodeError, ValueError, TypeError, KeyError):
+        raise UserError(f"{url} does not answer as a Coda worker does (HTTP {status}).") from None

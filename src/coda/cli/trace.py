@@ -1,4 +1,4 @@
-"""`coda trace`."""
+"""`coda trace`: describes, converts and generates traces."""
 
 import sys
 from pathlib import Path
@@ -64,7 +64,7 @@ def convert(
 def generate(
     path: Annotated[Path | None, typer.Argument(help="The same as --output.")] = None,
     output: Output = None,
-    sessions: Annotated[int, typer.Option(help="How many to make.")] = 400,
+    sessions: Annotated[int, typer.Option(help="How many sessions to make.")] = 400,
     seed: Annotated[int, typer.Option(help="The same seed gives the same trace.")] = 0,
     force: Force = False,
 ) -> None:

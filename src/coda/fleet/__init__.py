@@ -1,5 +1,5 @@
-"""Starting and watching workers."""
+"""Starts workers, on this host or on Ray, and replaces those that fail."""
 
 MAX_WORKERS = 256
 FLEET_PATH = "/admin/fleet"
-"""On the gateway, under `coda serve --ray`. GET: the workers. PUT: their number."""
+"""A route of the gateway under `coda serve --ray`. GET lists the workers; PUT sets their number."""

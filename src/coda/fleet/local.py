@@ -21,7 +21,7 @@ from coda.settings import home
 from coda.wire import LOG_MARK, WORKER_KEY_VARIABLE
 
 SUPERVISED_VARIABLE = "CODA_SUPERVISED"
-"""Tells a worker to stop when its standard input closes, as it does if we are killed."""
+"""Tells a worker to stop when its standard input closes, as it does when its supervisor dies."""
 STOP_TIMEOUT_S = 10
 MAX_RESTART_DELAY_S = 60
 MAX_SILENCE_S = 600
@@ -37,7 +37,7 @@ _NOT_A_CAUSE = re.compile(r"initialization failed|validation errors? for|See roo
 
 
 class LocalWorker:
-    """One worker's place: its address outlives the processes that serve it."""
+    """Supervises one worker. Its address stays the same across restarts."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class LocalWorker:
         self._recent_lines: deque[str] = deque(maxlen=1000)
 
     async def start(self) -> None:
-        """Returns once it serves. If it exits before, raises a `UserError` with the cause."""
+        """Start the worker and wait until it serves. If it exits first, raise a `UserError`."""
         cores = self._share.cores
         self._recent_lines.clear()
         self._process = await asyncio.create_subprocess_exec(
@@ -81,7 +81,7 @@ class LocalWorker:
                 SUPERVISED_VARIABLE: "1",
                 "PYTHONUNBUFFERED": "1",
             },
-            start_new_session=True,  # Ctrl-C is ours to handle: requests drain first.
+            start_new_session=True,  # Ctrl-C must reach only the supervisor, which drains first.
             preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
         )
         self._reader = asyncio.create_task(self._copy_log(self._process))
@@ -154,7 +154,7 @@ class LocalWorker:
         return f"exited with status {status}"
 
     async def _exit_status(self, timeout_s: float) -> int | None:
-        """`Process.wait` would also wait for the pipes, which the worker's children hold."""
+        """None if it still runs. `Process.wait` would also wait for its children's pipes."""
         assert self._process is not None
         deadline = time.monotonic() + timeout_s
         while self._process.returncode is None and time.monotonic() < deadline:
@@ -193,10 +193,11 @@ def log_folder() -> Path:
 
 
 def stop_with_supervisor() -> None:
-    """For a worker: once its standard input closes, do what `LocalWorker.stop` would have done.
+    """Called in a worker: once its supervisor has died, do what `LocalWorker.stop` would have done.
 
-    The watcher is a process, so that it also cleans up after a worker that hangs or is killed.
-    Ray kills an actor's children, but not theirs: the engine would go on holding its GPUs.
+    A forked process waits for standard input to close, so that it can also clean up after a worker
+    that hangs or is killed. Ray kills an actor's children but not its grandchildren, so without
+    this the engine core would go on holding its GPUs.
     """
     worker = os.getpid()
     if os.fork():
@@ -224,7 +225,7 @@ def stop_with_supervisor() -> None:
 
 
 def failure_cause(lines: Iterable[str], status: int | None) -> str:
-    """Our own message if there is one, otherwise the last error that is more than an echo."""
+    """Why a start failed: Coda's own message, or else the last error that names a cause."""
     lines = list(lines)
     if ours := next(filter(None, map(_OUR_ERROR.search, lines)), None):
         return ours[1]
@@ -240,7 +241,7 @@ def failure_cause(lines: Iterable[str], status: int | None) -> str:
 
 @asynccontextmanager
 async def running(workers: Sequence[LocalWorker]) -> AsyncIterator[None]:
-    """All serve on entry, and are kept serving. All are gone on exit, whatever its reason."""
+    """Start the workers, keep them serving inside the block, and stop them however it ends."""
     tasks = [asyncio.create_task(worker.start()) for worker in workers]
     try:
         await asyncio.gather(*tasks)

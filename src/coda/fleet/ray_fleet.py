@@ -1,6 +1,7 @@
-"""Workers on a Ray cluster: each in a placement group, replaced when lost, their number variable.
+"""Keeps a changeable number of workers on a Ray cluster, each in a placement group of its own.
 
-Ray decides where a worker goes and when a node is dead. A `Keeper` there restarts the process.
+Ray decides where a worker goes and when a node is dead. On that node, a `Keeper` actor restarts the
+worker's process. If the node or the actor is lost, the worker is placed again.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ _REPORT_WAIT_AFTER_S = 5
 
 @dataclass(eq=False)
 class _Slot:
-    """One of the workers wanted. It outlives the nodes that it runs on."""
+    """One wanted worker. The slot and its name remain when the worker moves to another node."""
 
     name: str
     host: str | None = None
@@ -81,7 +82,7 @@ class RayFleet:
         await gateway.wait_ready(1)
 
     def resize(self, num_workers: int) -> None:
-        """Those that serve are the last to be removed."""
+        """Add or remove workers. Those that do not serve yet are removed first."""
         staying = [slot for slot in self._slots if not slot.is_leaving]
         staying.sort(key=lambda slot: (self._state(slot) is not State.SERVING, slot.host is None))
         for slot in staying[num_workers:]:
@@ -136,7 +137,7 @@ class RayFleet:
                     delay_s = 0 if slot.url else next_delay(delay_s)
 
     async def _run_once(self, slot: _Slot, stack: AsyncExitStack) -> None:
-        """Ends only by an exception. `stack` then undoes everything, the last step first."""
+        """Place and run the slot's worker until an exception. `stack` then undoes each step."""
         stack.callback(self._vacate, slot)
         group, keeper = await stack.enter_async_context(self._keeper())
         locating = asyncio.ensure_future(keeper.node_id.remote())
@@ -144,10 +145,10 @@ class RayFleet:
         await asyncio.wait([locating], timeout=_REPORT_WAIT_AFTER_S)
         if not locating.done() and await self._is_pending(group):
             self._say(f"{slot.name} waits for a Ray node with {self._need} free.")
-        flags = await self._take_tiers(slot, keeper, await locating)
+        flags = await self._reserve_tiers(slot, keeper, await locating)
 
         stack.push_async_callback(_stop, keeper)
-        relaying = asyncio.create_task(self._relay_news(keeper))
+        relaying = asyncio.create_task(self._relay_log(keeper))
         stack.push_async_callback(_end, relaying)
         threads = 0 if self._need.is_gpu else self._need.amount
         slot.url = await keeper.start.remote(slot.name, self._launch, flags, threads)
@@ -183,8 +184,8 @@ class RayFleet:
         asking = self._thread.submit(ray.util.placement_group_table, group)
         return bool((await asyncio.wrap_future(asking))["state"] != "CREATED")
 
-    async def _take_tiers(self, slot: _Slot, keeper: Any, node_id: str) -> list[str]:
-        """The worker's flags for them. A host's workers share one disk folder and its one cap."""
+    async def _reserve_tiers(self, slot: _Slot, keeper: Any, node_id: str) -> list[str]:
+        """Reserve the worker's share of its host's DRAM, and return its DRAM and disk flags."""
         nodes = await asyncio.wrap_future(self._thread.submit(ray.nodes))
         host = slot.host = next(n["NodeManagerHostname"] for n in nodes if n["NodeID"] == node_id)
         room = self._need.room(node for node in nodes if node["NodeManagerHostname"] == host)
@@ -194,19 +195,19 @@ class RayFleet:
                 self._dram[host] = HostDram(await measured)
         dram = self._dram[host]
         slot.dram_bytes = dram.take(slot.name, room)
-        is_crowded_out = dram.budget_bytes and not slot.dram_bytes
-        return [f"--dram={slot.dram_bytes}", *(() if is_crowded_out else self._launch.disk_flags)]
+        got_no_dram = dram.budget_bytes and not slot.dram_bytes
+        return [f"--dram={slot.dram_bytes}", *(() if got_no_dram else self._launch.disk_flags)]
 
-    async def _relay_news(self, keeper: Any) -> None:
+    async def _relay_log(self, keeper: Any) -> None:
         while True:
-            for line in await keeper.news.remote():
+            for line in await keeper.next_lines.remote():
                 self._say(line)
 
     def _vacate(self, slot: _Slot) -> None:
         if slot.host and (dram := self._dram.get(slot.host)):
             dram.parts.pop(slot.name, None)
             if not dram.parts:
-                del self._dram[slot.host]  # The next to come measures again.
+                del self._dram[slot.host]  # The host's next worker measures its DRAM again.
         slot.host = slot.url = slot.dram_bytes = None
 
 
@@ -216,14 +217,14 @@ async def _end(future: asyncio.Future[Any]) -> None:
 
 
 async def _stop(keeper: Any) -> None:
-    """Removing the group would end the worker too, but give its GPUs away before it has gone."""
+    """Stop the worker before its group is removed, or Ray would hand out GPUs still in use."""
     with suppress(RayError, TimeoutError):
         async with asyncio.timeout(2 * STOP_TIMEOUT_S):
             await keeper.stop.remote()
 
 
 def _is_loss(error: Exception) -> bool:
-    """Otherwise the worker, or its keeper, could not start."""
+    """Whether Ray lost the node or the actor. Any other error is a failure to start."""
     has_failed = isinstance(error, RayTaskError) or getattr(error, "actor_init_failed", False)
     return isinstance(error, RayError) and not has_failed
 

@@ -29,16 +29,16 @@ def _shared_environment() -> dict[str, str]:
 class Launch:
     """How every worker is started.
 
-    It travels as a call's argument, from us to the actor. In a runtime environment, Ray would put
-    its keys on a command line.
+    It is sent to the actor as an argument of a call. If it were part of a runtime environment, Ray
+    would put the API keys on a command line, where other users can read them.
     """
 
     arguments: Sequence[str]
-    """For the node's own Python."""
+    """The worker's command line, after the path of the node's own Python."""
     disk_flags: Sequence[str] = ()
-    """Apart from the others, as the disk tier needs DRAM."""
+    """Left out for a worker that gets no DRAM, because the disk tier loads through DRAM."""
     dram_bytes: int | None = None
-    """A host's whole budget. None: the default, as measured there."""
+    """Each host's whole DRAM budget. None means the default, which is measured on the host."""
     weight_bytes: int = 0
     """The model's, if known. A node's default DRAM depends on the KV cache that they leave."""
     key: str = field(repr=False)
@@ -47,11 +47,11 @@ class Launch:
     verbose: bool = False
     folder: Path = field(default_factory=Path.cwd)
     environment: dict[str, str] = field(default_factory=_shared_environment, repr=False)
-    """Where a node sets a variable itself, its value holds."""
+    """Variables of `coda serve` to pass on. A node's own value for one of them wins."""
 
 
 class Keeper:
-    """If this process ends in any way, the worker notices and ends too."""
+    """Supervises one worker. If this actor ends in any way, the worker notices and ends too."""
 
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_MAX_UNREAD_LINES)
@@ -71,7 +71,7 @@ class Keeper:
         return devices.default_dram(budget, kv_bytes, num_workers)
 
     async def start(self, name: str, launch: Launch, flags: Sequence[str], threads: int) -> str:
-        """The worker's URL, once it serves. `threads` is 0 on GPUs, which Ray has assigned."""
+        """Return the worker's URL once it serves. `threads` is 0 if Ray has assigned it GPUs."""
         with suppress(OSError):  # Relative paths mean the same wherever the folder is shared.
             os.chdir(launch.folder)
         self._undo_niceness(name)
@@ -97,8 +97,8 @@ class Keeper:
         self._task = asyncio.create_task(self._worker.keep_running())
         return self._worker.url
 
-    async def news(self) -> list[str]:
-        """Waits for lines to show. So the call is always open, and fails when the node is lost."""
+    async def next_lines(self) -> list[str]:
+        """Wait for log lines. One such call is always open, so its failure reveals a lost node."""
         await self._has_lines.wait()
         self._has_lines.clear()
         return [self._lines.popleft() for _ in range(len(self._lines))]

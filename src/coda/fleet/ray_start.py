@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts one that nothing outside this machine hears of.
+"""Joins a Ray cluster, or starts an embedded one that uses no network beyond this machine.
 
 Ray reads its settings as it is imported, so this module imports it last, inside its functions.
 """
@@ -17,7 +17,7 @@ from coda.errors import UserError
 
 EMBEDDED = "local"
 OBJECT_STORE_BYTES = 80 << 20
-"""About Ray's least. Coda stores nothing there, and the DRAM tier needs the shared memory."""
+"""About Ray's minimum. Coda stores nothing there, and the DRAM tier needs the shared memory."""
 _CONNECT_TIMEOUT_S = 5
 
 # Without this, Ray turns 127.0.0.1 into the address of the route to a public DNS server, and
@@ -29,7 +29,7 @@ _PRIVATE = {
     "TPU_VISIBLE_CHIPS": "",  # Ray asks Google's metadata server about each TPU that it sees.
     "RAY_enable_metrics_collection": "0",
     "RAY_AUTH_MODE": "token",  # Otherwise any user of this machine could run code as we do.
-    "RAY_enable_worker_prestart": "0",  # An idle Python process for each core.
+    "RAY_enable_worker_prestart": "0",  # It would keep an idle process for each core.
     "RAY_prestart_worker_first_driver": "0",
 }
 
@@ -85,7 +85,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def _reach(host: str, port: int) -> None:
-    """Ray itself tries a wrong address for minutes."""
+    """Fail at once if nothing listens there. Ray itself would keep trying for minutes."""
     try:
         with socket.create_connection((host, port), _CONNECT_TIMEOUT_S) as probe:
             if ipaddress.ip_address(probe.getpeername()[0]).is_loopback:

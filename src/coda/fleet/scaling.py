@@ -19,9 +19,9 @@ _BODY_TIMEOUT_S = 10
 
 class State(StrEnum):
     WAITING = "waiting"
-    """For a node with room."""
+    """No node has room for it yet."""
     STARTING = "starting"
-    """It has a node, and does not answer yet, or not at present."""
+    """It has a node, but is loading, restarting or not answering."""
     SERVING = "serving"
     DRAINING = "draining"
 

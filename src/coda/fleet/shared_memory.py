@@ -23,7 +23,7 @@ _CGROUP_FILES = (
 
 
 def dram_budget(requested: int | None, *, has_gpu: bool) -> int:
-    """The host's DRAM tier. By default half of the free memory; 0 where too little is free."""
+    """The bytes that this host's DRAM tier may use: `requested` if it fits, or else a default."""
     sweep()
     memory, shared = available_memory(), shutil.disk_usage(FOLDER).free
     if requested is None:
@@ -47,7 +47,7 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The host's free memory, or what a container's limit leaves if that is less."""
     available = psutil.virtual_memory().available
     for folder, limit, used, cached in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # The other version, or a limit of "max".
+        with suppress(OSError, ValueError, KeyError):  # The other cgroup version, or no limit.
             files = cgroup / folder
             stat = dict(line.split() for line in (files / "memory.stat").read_text().splitlines())
             room = int((files / limit).read_text()) - int((files / used).read_text())
@@ -57,10 +57,10 @@ def available_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 @contextmanager
 def engine_id() -> Iterator[str]:
-    """A new name for one worker's files. They last only as long as this process holds its lock."""
+    """A new name for one worker's files. Once this process drops its lock, `sweep` removes them."""
     name = f"coda-{uuid.uuid4().hex}"
     lock = FOLDER / f"{PREFIX}{name}.lock"
-    unlocked = lock.with_suffix(".new")  # No sweep may see it before it is held.
+    unlocked = lock.with_suffix(".new")  # `sweep` must not see the file before it is locked.
     unlocked.touch(mode=0o600, exist_ok=False)
     with unlocked.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)

@@ -1,1 +1,1 @@
-"""Sessions and rounds: readers, statistics and the generator."""
+"""Reads, describes and generates traces: the lengths and timings of coding agents' requests."""

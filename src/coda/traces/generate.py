@@ -17,7 +17,7 @@ _TAIL = [1 - 0.7**power for power in range(5, 20)]
 LEVELS = (0, 0.002, 0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, *_TAIL, 1)
 """Where each distribution's quantiles are taken: densest in the tail, which carries the mean."""
 PHASE_STARTS = (4, 16, 64)
-"""The rounds at which a session's growth slows: it reads the most at first."""
+"""The rounds at which a new phase begins. A context grows fastest in a session's first phase."""
 
 Quantiles = list[float]
 
@@ -39,9 +39,9 @@ class AgentShape(msgspec.Struct):
     num_rounds: Quantiles
     first_input_tokens: Quantiles
     added_tokens: list[Quantiles]
-    """Beyond the last prompt and output, by phase."""
+    """For each phase, the tokens that a prompt adds to the previous prompt and output."""
     context_limits: Quantiles
-    """Where a session compacts."""
+    """The context length at which a session is compacted."""
     compacted_tokens: Quantiles
     first_counts: list[int]
     actions: list[Action]
@@ -69,13 +69,13 @@ def generate(num_sessions: int = DEFAULT_SESSIONS, seed: int = 0) -> list[Sessio
 
 
 def _spread_levels(count: int, rng: np.random.Generator) -> Iterator[tuple[float, ...]]:
-    """A Latin hypercube: a few long sessions carry much of the load, so their share is fixed."""
+    """Sample by Latin hypercube, so that every seed gets its share of the rare long sessions."""
     columns = ((rng.permutation(count) + rng.random(count)) / count for _ in range(3))
     return zip(*columns, strict=True)
 
 
 def _at(quantiles: Quantiles, level: float) -> int:
-    """Interpolates on a logarithmic scale, which suits long tails."""
+    """The value at a quantile `level`, interpolated on a log scale to suit long tails."""
     index = bisect(LEVELS, level) - 1
     low, high = quantiles[index : index + 2]
     fraction = (level - LEVELS[index]) / (LEVELS[index + 1] - LEVELS[index])

@@ -1,4 +1,4 @@
-"""Sessions and rounds: numbers and tool names, never text."""
+"""A session is one conversation, as a list of rounds. They hold numbers and tool names, no text."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ import msgspec
 from coda.wire import MAX_TOOL_NAME_CHARS
 
 SYSTEM_PREFIX_TOKENS = 15_000
-"""What all sessions share: about the size of Claude Code's system prompt and tool definitions."""
+"""The prefix that all sessions share: about the size of Claude Code's system prompt and tools."""
 
 _TOOL_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_TOOL_NAME_CHARS}}}", re.ASCII)
 
@@ -16,7 +16,7 @@ _TOOL_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_TOOL_NAME_CHARS}}}", re.ASCII)
 class ToolCall(msgspec.Struct, gc=False):
     name: str
     ms: float | None = None
-    """Until the result; None if none came."""
+    """The time until the tool's result, or None if none came."""
 
 
 class Round(msgspec.Struct, gc=False):
@@ -30,6 +30,7 @@ class Round(msgspec.Struct, gc=False):
     gap_ms: float | None = None
     """From this response's end to the next request."""
     after_compaction: bool = False
+    """The agent has just replaced its history with a summary."""
 
     @property
     def tool_names(self) -> tuple[str, ...] | None:

@@ -32,7 +32,7 @@ _OPENS_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{]\s*\n)")
 
 
 class Notes:
-    """What reading skipped or estimated: how often, and where first."""
+    """Counts what reading skipped or estimated, and remembers where each kind first occurred."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -85,7 +85,7 @@ class Source:
                     self.line += 1
                     if len(line) == MAX_RECORD_CHARS:
                         raise self.error(f"the line is over {MAX_RECORD_CHARS >> 20} MiB long.")
-                    yield line.removeprefix("\ufeff")  # Joined files have one at each seam.
+                    yield line.removeprefix("\ufeff")  # Each joined file may bring its own BOM.
         except (EOFError, zlib.error, gzip.BadGzipFile):
             raise self.error("the gzip data is damaged or cut off. Copy the file again.") from None
         except OSError as error:

@@ -66,7 +66,7 @@ class Table:
                 raise self._source.error(f"the header has no `{name}` column.")
 
     def rows(self, numeric: Sequence[str]) -> Iterator[dict[str, str]]:
-        """Skips, with a count, notes and repeated headers (no number), totals and a cut-off end."""
+        """The data rows. Totals, rows with no number and a cut-off last row are skipped."""
         cut_off_line = None
         for cells in self._cells(self._source):
             row = dict(zip(self.columns, cells, strict=False))

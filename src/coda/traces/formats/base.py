@@ -36,7 +36,7 @@ class NumberedRounds:
         self._passes: dict[Hashable, list[list[tuple[int, Round]]]] = {}
 
     def add(self, source: Source, session: Hashable, index: int | None, round_: Round) -> None:
-        """Numbers need not be unique: every row is kept."""
+        """Every row is kept. If a session's first round number recurs, a new session begins."""
         passes = self._passes.setdefault(session, [[]])
         if passes[-1] and index == passes[-1][0][0]:
             source.note("Sessions that start over, each read as another session")
@@ -50,7 +50,7 @@ class NumberedRounds:
 
 
 def infer_compactions(session: Session) -> Session:
-    """For formats that mark none: contexts often shrink a little, but hardly ever by half."""
+    """For formats that mark none, count it as a compaction when a context shrinks by over half."""
     for previous, current in pairwise(session):
         current.after_compaction = current.input_tokens < previous.input_tokens / 2
     return session

@@ -89,7 +89,7 @@ class ClaudeReader(Reader):
         for row in source.rows(_Row):
             agent = None
             if row.is_sidechain:
-                # Older logs interleave sub-agents unnamed; each is its own chain of parents.
+                # Older logs do not name sub-agents, so each is known by its chain of parents.
                 agent = row.agent_id or roots.setdefault(
                     row.uuid, roots.get(row.parent_uuid) or row.uuid
                 )

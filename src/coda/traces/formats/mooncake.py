@@ -1,4 +1,4 @@
-"""Mooncake's traces, which name no sessions: they are rebuilt from the block hashes."""
+"""Mooncake's traces, which name no sessions. Sessions are rebuilt from the prompts' hashes."""
 
 from collections.abc import Mapping
 
@@ -28,7 +28,7 @@ class MooncakeReader(Reader):
         return has_fields(record, ["input_length", "output_length"])
 
     def read(self, source: Source) -> None:
-        """A request continues the session whose last prompt's whole blocks it starts with."""
+        """A request continues a session if it begins with the full blocks of its last prompt."""
         # A hash stands for its block and all before it, so the last whole block's is enough.
         by_last_block: dict[int, tuple[Session, float | None]] = {}
         for row in source.rows(_Row):
