@@ -33,12 +33,14 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(*command: object, env: dict[str, str] | None = None) -> Iterator[Server]:
+def running(
+    *command: object, env: dict[str, str] | None = None, cwd: Path | None = None
+) -> Iterator[Server]:
     """Runs `command --port N` until it is healthy. Leaving is Ctrl-C."""
     port, started = free_port(), time.monotonic()
     with tempfile.NamedTemporaryFile() as log:
         words = [*map(str, command), "--port", str(port)]
-        process = subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, env=env)
+        process = subprocess.Popen(words, stdout=log, stderr=subprocess.STDOUT, env=env, cwd=cwd)
         server = Server(process, f"http://127.0.0.1:{port}", Path(log.name))
         try:
             while not _is_healthy(server.url):
