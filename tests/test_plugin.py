@@ -25,7 +25,7 @@ def printed(*words):
 
 
 def parsed(model, *flags):
-    return launch._parse(model, flags)
+    return launch._parse(model, flags, model)
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def worker():
 
 def test_vllm_takes_the_workers_other_flags(worker):
     model, *flags = worker.flags["arguments"]
-    args = launch._parse(model, flags)
+    args = launch._parse(model, flags, model)
     assert (args.host, args.port) == ("0.0.0.0", worker.port)
     assert (
         str(args.tensor_parallel_size) == worker.container["resources"]["limits"]["nvidia.com/gpu"]
