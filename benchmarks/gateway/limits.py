@@ -1,13 +1,15 @@
-"""The gateway at its limits: a large fleet, large bodies, a stuck reader, a flood.
+"""The gateway at its limits: a large fleet, large bodies, clients that stop reading, a flood.
 
 python -m benchmarks.gateway.limits
 """
 
 import asyncio
+import contextlib
 import gzip
 import json
 import random
 import resource
+import sys
 import time
 from collections import Counter
 from itertools import pairwise, product
@@ -23,6 +25,8 @@ from coda.settings import Routing
 from coda.wire import Residency, Snapshot
 
 MEMORY_CAP_BYTES = 2**30
+NUM_STALLED = 100
+LARGE_ANSWERS = {"unstreamed": "@whole", "as one event": "@event", "as many events": "@flood"}
 
 
 def decision_us(
@@ -85,6 +89,45 @@ async def flood(server: rig.Server, request: bytes, num_clients: int) -> str:
     return str(dict(Counter(status for status, _, _ in opened)))
 
 
+async def beside_stalled_clients(server: rig.Server, marker: str) -> str:
+    """Clients ask for 20 MB each and stop reading. Others then ask for small and large answers."""
+
+    def request(marker: str, session: int) -> bytes:
+        body = rig.agent_body(1000, 3, marker=marker, is_stream=marker != "@whole")
+        return rig.http_request(body, session)
+
+    async def ask(marker: str) -> float:
+        start = time.perf_counter()
+        status, reader, writer = await rig.open_stream(server.port, request(marker, 0))
+        if marker == "@whole":
+            answer = await reader.readexactly(rig.LARGE_ANSWER_BYTES)
+        else:
+            answer = await reader.readuntil(rig.LAST_CHUNK)
+        writer.close()
+        if status != 200 or b'"error"' in answer:
+            sys.exit(f"A client was not served beside stalled ones: HTTP {status}, {answer[:200]}")
+        return (time.perf_counter() - start) * 1000
+
+    stalled = await asyncio.gather(
+        *(rig.open_stream(server.port, request(marker, n)) for n in range(NUM_STALLED))
+    )
+    await asyncio.sleep(3)
+    small_ms, large_ms = np.median([await ask("") for _ in range(50)]), await ask("@whole")
+    for _, _, writer in stalled:
+        writer.transport.abort()
+    return (
+        f"peak {peak_rss_mb(server):.0f} MB; another client gets a small answer in "
+        f"{small_ms:.1f} ms and one of 20 MB in {large_ms:.0f} ms"
+    )
+
+
+@contextlib.contextmanager
+def capped_gateway(urls: list[str]):
+    with rig.coda(urls) as server:
+        server.process.rlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+        yield server
+
+
 def peak_rss_mb(server: rig.Server) -> float:
     lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1.024e-3
@@ -107,8 +150,7 @@ def main() -> None:
         "40 MB": rig.http_request(b" " * 40_000_000, 1),
         "1 GiB, gzipped": rig.http_request(bomb, 1, "Content-Encoding: gzip\r\n"),
     }
-    with rig.mock_workers() as (_, urls), rig.coda(urls) as server:
-        server.process.rlimit(resource.RLIMIT_DATA, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+    with rig.mock_workers() as (_, urls), capped_gateway(urls) as server:
         for name, request in requests.items():
             print(f"A stream beside {name}: {uvloop.run(beside_a_stream(server.port, request))}")
         for num_clients, num_bytes in ((3000, 400_000), (60, 30_000_000)):
@@ -117,6 +159,10 @@ def main() -> None:
             print(f"{num_clients} requests of {num_bytes / 1e6:g} MB at once: {statuses}")
             time.sleep(1)
         print(f"Peak memory, under a cap of 1 GiB: {peak_rss_mb(server):.0f} MB")
+    for kind, marker in LARGE_ANSWERS.items():
+        with rig.mock_workers() as (_, urls), capped_gateway(urls) as server:
+            result = uvloop.run(beside_stalled_clients(server, marker))
+        print(f"{NUM_STALLED} clients stop reading a large answer, {kind}: {result}")
 
 
 if __name__ == "__main__":

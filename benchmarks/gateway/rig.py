@@ -6,6 +6,7 @@ Run as a module, this is the mock workers' process.
 import asyncio
 import contextlib
 import json
+import os
 import random
 import resource
 import subprocess
@@ -27,8 +28,9 @@ PEERS = ("vllm-router==0.1.17", "sglang-router==0.3.2")
 NUM_WORKERS = 4
 CHUNK_INTERVAL_S = 0.02
 PACED_CHUNKS = 150
+LARGE_ANSWER_BYTES = 20_000_000
 LAST_CHUNK = b"0\r\n\r\n"
-_OFFLINE = {"HF_HUB_OFFLINE": "1"}
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
 
 
 def _chunk(data: bytes) -> bytes:
@@ -44,6 +46,7 @@ _DONE = _chunk(b"data: [DONE]\n\n") + LAST_CHUNK
 _STREAM = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 )
+_WHOLE = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
 # Tokenizing is free here and its answer is tiny, which flatters a router that asks for it.
 _IDS = list(range(64))
 _TOKENIZED = {"token_ids": _IDS, "tokens": _IDS, "count": len(_IDS), "max_model_len": 131072}
@@ -57,8 +60,17 @@ _JSON_ROUTES = {
 }
 
 
+@cache
+def _large_answer() -> bytes:
+    choice = {"message": {"content": "x" * LARGE_ANSWER_BYTES}, "finish_reason": "stop"}
+    return json.dumps({"id": "chatcmpl-1", "choices": [choice]}).encode()
+
+
 class MockWorker(asyncio.Protocol):
-    """Answers a chat request at once, unless a marker in its body asks for something else."""
+    """Answers a chat request at once, unless a marker in its body asks for something else.
+
+    It is only timed, and never fails. The soak's workers replay the real engine's faults.
+    """
 
     def connection_made(self, transport):
         self.transport, self.parser = transport, httptools.HttpRequestParser(self)
@@ -88,6 +100,11 @@ class MockWorker(asyncio.Protocol):
             self.transport.write(_STREAM + _TOKEN)
         elif b"@flood" in self.opening:
             self.transport.writelines([_STREAM, *[_TOKEN * 200] * 1000])
+        elif b"@whole" in self.opening:
+            self.transport.writelines([_WHOLE % len(_large_answer()), _large_answer()])
+        elif b"@event" in self.opening:
+            size = b"%x\r\ndata: " % (len(_large_answer()) + 8)
+            self.transport.writelines([_STREAM, size, _large_answer(), b"\n\n\r\n" + _DONE])
         elif b"@queue" in self.opening:
             self.transport.write(_STREAM)
         else:
@@ -106,7 +123,9 @@ def _source_code() -> str:
     return "".join(file.read_text(errors="replace") for file in files)
 
 
-def agent_body(num_bytes: int, session: int, round_number: int = 0, marker: str = "") -> bytes:
+def agent_body(
+    num_bytes: int, session: int, round_number: int = 0, marker: str = "", is_stream: bool = True
+) -> bytes:
     """A coding agent's request: a shared preamble, then tool calls that returned source code."""
     rng, text = random.Random(session), _source_code()
     messages = [
@@ -125,7 +144,7 @@ def agent_body(num_bytes: int, session: int, round_number: int = 0, marker: str 
         size += len(json.dumps(messages[-2:]))
     messages.append({"role": "user", "content": f"Round {round_number}"})
     tool = {"type": "function", "function": {"name": "read", "parameters": {"type": "object"}}}
-    body = {"model": "mock", "messages": messages, "tools": [tool], "stream": True}
+    body = {"model": "mock", "messages": messages, "tools": [tool], "stream": is_stream}
     return json.dumps(body).encode()
 
 
@@ -189,10 +208,10 @@ def mock_workers():
         yield server, [f"http://127.0.0.1:{port}" for port in ports]
 
 
-def coda(urls: list[str]):
+def coda(urls: list[str], command: list[str] = CODA):
     port = free_port()
     flags = [f"--worker={url}" for url in urls]
-    return running([*CODA, "gateway", f"--port={port}", *flags], port)
+    return running([*command, "gateway", f"--port={port}", *flags], port)
 
 
 def peer(package: str, policy: str, urls: list[str]):

@@ -1,4 +1,4 @@
-"""The real gateway under load, while its workers are killed and frozen and clients hang up.
+"""The real gateway under load, while its workers fail as the real engine does and clients hang up.
 
     python -m benchmarks.gateway.soak [--minutes 30] [--workers 64] [--sessions 2000] [--seed 0]
 
@@ -20,6 +20,7 @@ import sys
 import time
 from collections import Counter
 from math import inf
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -29,8 +30,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.gateway import soak_worker
 from benchmarks.gateway.soak_checks import MAX_GROWTH_MB, judge, memory_mb
 from coda.gateway.dashboard.journal import MAX_ENDED
+from testkit import faults
 from testkit.servers import CODA, Server, running
 
+ROOT = Path(__file__).parents[2]
+FAULTS = tuple(faults.recording())
+STALL_TIMEOUT_S = 20
 HANG_UP_SHARE = 0.05
 STREAM_SHARE = 0.9
 MAX_PROMPT_BYTES = 60_000
@@ -41,7 +46,13 @@ DEADLINE_S = 90
 MAX_REFUSED_SHARE = 0.05
 """A request is refused only if two workers in a row fail it."""
 OUTCOMES = ("answered", "refused", "broken", "hung up")
-GAUGES = ("open_requests", "buffered_bytes", "worker_load", "longest_wait_seconds")
+GAUGES = (
+    "open_requests",
+    "buffered_bytes",
+    "buffered_answer_bytes",
+    "worker_load",
+    "longest_wait_seconds",
+)
 
 
 class MockWorker:
@@ -52,27 +63,36 @@ class MockWorker:
         self.start()
 
     def start(self) -> None:
-        command = [sys.executable, soak_worker.__file__, str(self.port)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        command = [sys.executable, "-m", soak_worker.__name__, str(self.port)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, cwd=ROOT)
 
     def kill(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.stdin.close()
+        self._process.wait()
 
     def close(self) -> None:
         self.kill()
         self._reservation.close()
 
+    def begin(self, fault: str) -> None:
+        if fault == "front end frozen":
+            self._process.send_signal(signal.SIGSTOP)
+        elif fault == "front end killed":
+            self.kill()
+        else:
+            self._process.stdin.write(f"{fault}\n".encode())
+
     async def suffer(self, fault: str, outage_s: float) -> None:
         self.sound_since = inf
-        if fault == "frozen":
-            self._process.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(outage_s)
-            self._process.send_signal(signal.SIGCONT)
-        else:
+        self.begin(fault)
+        await asyncio.sleep(outage_s)
+        if faults.route_ending(fault, "/health") == "refused":
             self.kill()
-            await asyncio.sleep(outage_s if fault == "killed" else 0)
             self.start()
+        else:
+            self._process.send_signal(signal.SIGCONT)
+            self._process.stdin.write(b"\n")
         self.sound_since = time.monotonic() + 1  # The gateway may be giving up on it just now.
 
 
@@ -157,12 +177,14 @@ class Soak:
         rng, workers = random.Random(f"{self.options.seed} faults"), list(self.workers.values())
         rng.shuffle(workers)
         max_outage_s = min(MAX_OUTAGE_S, self.left_s / 4)
-        plan = zip(itertools.cycle(workers), itertools.cycle(("killed", "frozen", "restarted")))
+        plan = zip(itertools.cycle(workers), itertools.cycle(FAULTS))
         async with asyncio.TaskGroup() as outages:
             while self.left_s > max_outage_s:
                 worker, fault = next(plan)
                 self.faults[fault] += 1
-                outages.create_task(worker.suffer(fault, rng.uniform(0.1, 1) * max_outage_s))
+                is_instant_restart = fault == "front end killed" and rng.random() < 0.5
+                outage_s = 0 if is_instant_restart else rng.uniform(0.1, 1) * max_outage_s
+                outages.create_task(worker.suffer(fault, outage_s))
                 await asyncio.sleep(rng.uniform(2, 5) * max_outage_s / len(workers))
 
     async def watch(self) -> None:
@@ -251,6 +273,7 @@ def main(arguments: list[str] | None = None) -> int:
             stack.enter_context(contextlib.closing(MockWorker())) for _ in range(options.workers)
         ]
         flags = [f"--worker=http://127.0.0.1:{worker.port}" for worker in workers]
+        flags.append(f"--stall-timeout={STALL_TIMEOUT_S}")
         gateway = stack.enter_context(running(*CODA, "gateway", *flags))
         problems = uvloop.run(_soak(options, gateway, workers))
     print(*(f"FAILED: {problem}" for problem in problems) if problems else ["Passed."], sep="\n")

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from testkit import faults
+
 
 @dataclass
 class Seen:
@@ -76,7 +78,7 @@ class MockServer:
                 choice["prompt_token_ids"] = None if start else prompt
             await response.write(_event({"choices": [choice]}))
         if fault == "error":
-            await response.write(_event({"error": {"message": "engine died"}}))
+            await response.write(faults.reaction("core killed", "running", True, request.path).data)
         elif fault == "garbage":
             await response.write(b"data: <html>\n\n")
         elif fault != "cut":

@@ -118,7 +118,7 @@ async def test_ttft_includes_retries():
         ([503] * 3, "HTTP 503: no  [31mroom"),
         ([400], "HTTP 400: no  [31mroom"),
         (["cut"], "the stream was cut off"),
-        (["error"], "error in the stream: engine died"),
+        (["error"], "error in the stream: The server had an error while processing your request."),
         (["garbage"], "the stream holds an event that is not a completion"),
     ],
 )

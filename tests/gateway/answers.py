@@ -32,8 +32,19 @@ class Turn:
         return {MESSAGES: self._message, RESPONSES: self._response}.get(path, self._chat)()
 
     def events(self, path):
-        writers = {MESSAGES: self._message_events, RESPONSES: self._response_events}
-        return list(writers.get(path, self._chat_events)())
+        writers = {
+            CHAT: self._chat_events,
+            COMPLETIONS: self._completion_events,
+            MESSAGES: self._message_events,
+        }
+        return list(writers.get(path, self._response_events)())
+
+    def while_queued(self, path):
+        """The events that vLLM's front end sends before the engine has begun on a request."""
+        return self.events(path)[: 2 if path == RESPONSES else 0]
+
+    def through_first_token(self, path):
+        return self.events(path)[: {COMPLETIONS: 1, CHAT: 2, MESSAGES: 3, RESPONSES: 5}[path]]
 
     def _calls(self):
         return [(f"call_{self.id}_{i}", name, args) for i, (name, args) in enumerate(self.tools)]
@@ -74,6 +85,13 @@ class Turn:
         yield chat_chunk({}, choice["finish_reason"], usage=whole["usage"])
         yield DONE
 
+    def _completion_events(self):
+        head = {"id": "cmpl-1", "object": "text_completion", "created": 1, "model": "mock"}
+        yield event({**head, "choices": [{"index": 0, "text": self.text}]}, named=False)
+        last = {"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}
+        yield event({**head, **last, "usage": self._chat()["usage"]}, named=False)
+        yield DONE
+
     def _message(self):
         uses = [{"type": "tool_use", "id": i, "name": n, "input": a} for i, n, a in self._calls()]
         return {
@@ -89,6 +107,7 @@ class Turn:
     def _message_events(self):
         whole = self._message()
         opening = {**whole, "content": [], "stop_reason": None}
+        opening["usage"] = whole["usage"] | {"output_tokens": 0}
         yield event({"type": "message_start", "message": opening})
         for index, block in enumerate(whole["content"]):
             if block["type"] == "text":
@@ -129,7 +148,16 @@ class Turn:
         whole = self._response()
         opening = {**whole, "status": "in_progress", "output": [], "usage": None}
         yield event({"type": "response.created", "response": opening})
+        yield event({"type": "response.in_progress", "response": opening})
         for index, item in enumerate(whole["output"]):
-            yield event({"type": "response.output_item.added", "output_index": index, "item": item})
+            place = {"output_index": index, "item_id": item["id"], "content_index": 0}
+            empty = item | {"content": []} if "content" in item else item
+            yield event(
+                {"type": "response.output_item.added", "output_index": index, "item": empty}
+            )
+            for part in item.get("content", ()):
+                blank, text = part | {"text": ""}, {"delta": part["text"], "logprobs": []}
+                yield event({"type": "response.content_part.added", **place, "part": blank})
+                yield event({"type": "response.output_text.delta", **place, **text})
             yield event({"type": "response.output_item.done", "output_index": index, "item": item})
         yield event({"type": "response.completed", "response": whole})

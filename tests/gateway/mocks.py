@@ -16,7 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from coda import wire
 from coda.gateway.config import GatewayConfig, Timing
 from coda.gateway.server import serve
-from tests.gateway.answers import CHAT, MESSAGES, RESPONSES, Turn
+from testkit import faults
+from tests.gateway.answers import APIS, CHAT, COMPLETIONS, MESSAGES, RESPONSES, Turn
 
 QUICK = Timing(
     probe_interval_s=0.05,
@@ -56,6 +57,11 @@ class Seen:
     body: bytes
     worker: "MockWorker"
     is_open: bool = True
+    phase: str = "queued"
+    """Or "running", once its script has sent a token."""
+    response: web.StreamResponse | None = None
+    task: asyncio.Task = field(default_factory=asyncio.current_task)
+    reaction: faults.Reaction | None = None
 
     @cached_property
     def json(self):
@@ -66,11 +72,12 @@ class Seen:
         return self.request.headers.get(wire.SESSION_HEADER)
 
     async def stream(self, *pieces):
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(self.request)
+        if self.response is None:
+            self.response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await self.response.prepare(self.request)
         for piece in pieces:
-            await response.write(piece)
-        return response
+            await self.response.write(piece)
+        return self.response
 
     async def answer(self, turn=None):
         turn = turn or Turn()
@@ -78,29 +85,47 @@ class Seen:
             return await self.stream(*turn.events(self.request.path))
         return web.json_response(turn.whole(self.request.path))
 
+    def reaction_to(self, fault, phase):
+        return faults.reaction(fault, phase, bool(self.json.get("stream")), self.request.path)
+
+    async def replay(self, reaction):
+        """Do what the real engine did."""
+        if reaction.is_stream:
+            opening = Turn().while_queued(self.request.path) if self.response is None else []
+            await self.stream(*opening, reaction.data)
+        elif reaction.status:
+            answer = {"body": reaction.data, "content_type": "application/json"}
+            return web.Response(status=reaction.status, **answer)
+        if reaction.ending == "complete":
+            return self.response
+        if reaction.ending != "silent":
+            self.request.transport.close()
+        await hang(self)
+
 
 async def hang(seen):
     await asyncio.Event().wait()
 
 
-async def hang_after_headers(seen):
-    await seen.stream()
+async def stay_queued(seen):
+    if seen.json.get("stream"):
+        await seen.stream(*Turn().while_queued(seen.request.path))
     await hang(seen)
 
 
 def finishing_on(event):
     async def script(seen):
-        first, *rest = Turn().events(CHAT)
-        response = await seen.stream(first)
+        start = Turn().through_first_token(CHAT)
+        await seen.stream(*start)
         await event.wait()
-        await response.write(b"".join(rest))
-        return response
+        return await seen.stream(*Turn().events(CHAT)[len(start) :])
 
     return script
 
 
 async def hang_mid_stream(seen):
-    await seen.stream(Turn().events(seen.request.path)[0])
+    await seen.stream(*Turn().through_first_token(seen.request.path))
+    seen.phase = "running"
     await hang(seen)
 
 
@@ -122,7 +147,8 @@ class MockWorker:
     """Names, or whole cards. None answers 404."""
     tls: object = None
     health: int = 200
-    is_frozen: bool = False
+    fault: str | None = None
+    """Set by `suffer`, and lasts until it is cleared or the worker starts again."""
     metrics: object = None
     seen: list[Seen] = field(default_factory=list)
     round_ends: list[wire.RoundEnd] = field(default_factory=list)
@@ -142,7 +168,7 @@ class MockWorker:
         return MockWorker(host=host, port=self.port)
 
     async def start(self):
-        self._boot_id = uuid.uuid4().hex
+        self._boot_id, self.fault = uuid.uuid4().hex, None
         self._server = web.Server(self._handle, handler_cancellation=True)
         loop = asyncio.get_running_loop()
         self._listener = await loop.create_server(
@@ -158,14 +184,29 @@ class MockWorker:
                 connection.transport.abort()
         await asyncio.sleep(0)
 
+    async def suffer(self, fault):
+        """Behave from now on as the real engine did under one of the recorded faults."""
+        self.fault = fault
+        for seen in self.seen:
+            if seen.is_open and (reaction := seen.reaction_to(fault, seen.phase)):
+                seen.reaction = reaction
+                seen.task.cancel()
+        if faults.route_ending(fault, "/health") == "refused":
+            self._listener.close()
+
     async def published(self):
         """Returns once the gateway holds a snapshot that it asked for after this call."""
         goal = self.num_snapshots + 3
         await until(lambda: self.num_snapshots >= goal)
 
     async def _handle(self, request):
-        if self.is_frozen:
-            await hang(None)
+        if self.fault and request.path not in (*APIS, COMPLETIONS):
+            route = wire.SNAPSHOT_PATH if request.path.startswith("/coda/") else "/health"
+            ending = faults.route_ending(self.fault, route)
+            if ending == "refused":
+                request.transport.close()
+            if ending != "complete":
+                await hang(None)
         body = await request.content.read()
         is_coda = self.snapshot is not None
         if request.path == "/health":
@@ -191,7 +232,14 @@ class MockWorker:
         seen = Seen(request, body, self)
         self.seen.append(seen)
         try:
+            if self.fault and (reaction := seen.reaction_to(self.fault, "new")):
+                return await seen.replay(reaction)
             return await self.script(seen)
+        except asyncio.CancelledError:
+            if seen.reaction is None:
+                raise
+            seen.task.uncancel()
+            return await seen.replay(seen.reaction)
         finally:
             seen.is_open = False
 

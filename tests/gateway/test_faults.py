@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import time
 
 import aiohttp
@@ -19,9 +20,9 @@ from tests.gateway.mocks import (
     conversation,
     drop_connection,
     hang,
-    hang_after_headers,
     hang_mid_stream,
     rig_of,
+    stay_queued,
     until,
 )
 
@@ -78,8 +79,7 @@ async def test_request_that_kills_workers_reaches_only_two():
 
 async def test_break_in_mid_stream_is_an_error_that_each_sdk_understands():
     async def die_inside_an_event(seen):
-        first, second, *_ = Turn().events(seen.request.path)
-        await seen.stream(first, second[:20])
+        await seen.stream(*Turn().through_first_token(seen.request.path), b'data: {"id":')
         await asyncio.sleep(0.05)
         await drop_connection(seen)
 
@@ -90,7 +90,7 @@ async def test_break_in_mid_stream_is_an_error_that_each_sdk_understands():
             with pytest.raises(openai.APIError, match="worker closed the connection"):
                 [chunk async for chunk in await client.chat.completions.create(**request)]
             stream = await client.responses.create(model="mock", input="Hi", stream=True)
-            created, failed = [event async for event in stream]
+            created, *_, failed = [event async for event in stream]
             assert (failed.type, failed.response.id) == ("response.failed", created.response.id)
         async with anthropic.AsyncAnthropic(base_url=rig.url, api_key="none") as client:
             with pytest.raises(anthropic.APIStatusError, match="worker closed the connection"):
@@ -137,14 +137,14 @@ async def test_no_worker_means_503_until_one_returns():
 async def test_worker_that_never_answers_loses_its_requests_and_delays_no_other():
     async with rig_of(timing={"health_timeout_s": 1.5}) as rig:
         frozen, well = rig.workers
-        frozen.is_frozen = True
+        await frozen.suffer("front end frozen")
         stuck = asyncio.create_task(rig.post(session="stuck"))
         await until(lambda: rig.loads == [1, 0])
         assert (await rig.round(session="other")).worker is well
         assert not stuck.done()
         assert (await stuck).status == 200
         assert (len(well.seen), rig.available) == (2, [False, True])
-        frozen.is_frozen = False
+        frozen.fault = None
         await until(lambda: all(rig.available))
 
 
@@ -152,8 +152,8 @@ async def test_unhealthy_worker_may_finish_the_streams_that_still_flow():
     async def keep_writing(seen):
         seen.worker.health = 503
         response = await seen.stream()
-        for event in 30 * Turn().events(CHAT)[:1] + Turn().events(CHAT):
-            await asyncio.sleep(0.03)
+        for event in 30 * Turn().through_first_token(CHAT) + Turn().events(CHAT):
+            await asyncio.sleep(0.015)
             await response.write(event)
         return response
 
@@ -172,7 +172,7 @@ def _counting_metrics(step):
     "evidence", [{"snapshot": {"progress": 7}}, {"metrics": _counting_metrics(0)}, {}]
 )
 async def test_healthy_worker_without_progress_is_taken_out_until_it_generates(evidence):
-    stalled = MockWorker(script=hang_after_headers, **evidence)
+    stalled = MockWorker(script=stay_queued, **evidence)
     timing = {"stall_timeout_s": 0.2, "health_timeout_s": 1}
     async with rig_of([stalled, MockWorker()], timing=timing) as rig:
         assert b"Done." in await (await rig.post(CHAT, conversation(CHAT, stream=True))).read()
@@ -222,5 +222,5 @@ async def test_drain_ends_an_overdue_stream_with_an_error_event(path):
             await response.content.readuntil(b"\n\n")
             rest, started = asyncio.create_task(response.content.read()), time.monotonic()
         assert time.monotonic() - started >= 0.2
-        data = json.loads((await rest).split(b"data: ")[1])
+        data = json.loads(re.findall(rb"data: (\{.*)", await rest)[-1])
     assert "shutdown" in (data["response"] if path == RESPONSES else data)["error"]["message"]

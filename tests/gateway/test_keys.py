@@ -73,6 +73,28 @@ def test_file_as_windows_saves_it_gives_the_same_names(tmp_path):
     assert [users.identify(sending(key)).name for key in "ab"] == ["José Núñez", "x\u2028y"]
 
 
+@pytest.mark.parametrize(
+    ("line", "key", "name", "num_warnings"),
+    [
+        ("sk-x user=ci priority=low", "sk-x", "ci priority=low", 1),
+        ("sk-x user=ci,team=a", "sk-x", "ci,team=a", 1),
+        ("sk-x user=ci # the build farm", "sk-x", "ci # the build farm", 1),
+        ("sk-x user=ci\tlow", "sk-x", "ci\tlow", 1),
+        ("sk-x,user=ci", "sk-x,user=ci", None, 1),
+        ("sk-x== user=Ann Lee", "sk-x==", "Ann Lee", 0),
+    ],
+)
+def test_doubtful_line_loads_as_before_with_one_warning(
+    line, key, name, num_warnings, tmp_path, caplog
+):
+    config = GatewayConfig(api_key_file=key_file(tmp_path / "keys", f"a\n{line}\n".encode()))
+    for _ in range(2):  # The file is checked before the workers start, and loaded again to serve.
+        caller = Users(config).identify(sending(key))
+    assert caller.name == (name or caller.id)
+    assert caplog.text.count("line 2 of") == num_warnings
+    assert "sk-x" not in caplog.text
+
+
 def test_name_before_the_key_is_refused(tmp_path):
     with pytest.raises(UserError, match="KEY user=NAME"):
         Users(GatewayConfig(api_key_file=key_file(tmp_path / "keys", b"ann her-key\n")))

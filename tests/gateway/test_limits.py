@@ -19,9 +19,9 @@ from tests.gateway.answers import APIS, CHAT, MESSAGES
 from tests.gateway.mocks import (
     conversation,
     hang,
-    hang_after_headers,
     hang_mid_stream,
     rig_of,
+    stay_queued,
     until,
 )
 
@@ -171,7 +171,7 @@ async def test_bodies_are_kept_for_a_retry_only_while_there_is_room():
         answering = await rig.post(CHAT, body)
         await answering.content.readline()
         assert await rig.metric("buffered_bytes") == 0
-        rig.script(hang_after_headers)
+        rig.script(stay_queued)
         queued = [await rig.post(CHAT, body) for _ in range(5)]
         assert {response.status for response in queued} == {200}
         assert await rig.metric("buffered_bytes") == len(json.dumps(body))

@@ -10,7 +10,7 @@ from coda.gateway.config import Limits
 from coda.gateway.net.files import ListFile
 from coda.gateway.reporting.events import Observer
 from coda.gateway.reporting.logs import JsonFormatter
-from tests.gateway.answers import APIS, CHAT, RESPONSES, Turn
+from tests.gateway.answers import APIS, CHAT, DONE, MESSAGES, RESPONSES, Turn
 from tests.gateway.mocks import (
     MockWorker,
     conversation,
@@ -18,9 +18,11 @@ from tests.gateway.mocks import (
     hang,
     hang_mid_stream,
     rig_of,
+    stay_queued,
     until,
 )
 
+COUNTED = Turn(prompt_tokens=5091)
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
 TRACE = {"traceparent": f"00-{TRACE_ID}-00f067aa0ba902b7-01", "tracestate": "a=b"}
 
@@ -73,11 +75,10 @@ async def test_observer_follows_a_round_through_a_retry(path):
 
 
 async def test_opening_of_a_response_is_no_token_and_a_broken_stream_is_no_success():
-    async with rig_of([MockWorker(script=hang_mid_stream)]) as rig:
+    async with rig_of([MockWorker(script=stay_queued)]) as rig:
         diary, worker = Diary(rig), rig.workers[0]
         response = await rig.post(RESPONSES, conversation(RESPONSES, stream=True))
-        await response.content.readuntil(b"\n\n")
-        assert diary.rounds[0].response_id
+        await until(lambda: diary.rounds and diary.rounds[0].response_id)
         await worker.kill()
         await response.read()
     assert diary.events == ["started", worker.url, 502]
@@ -132,6 +133,34 @@ async def test_each_round_is_one_plain_line_without_the_prompt(tmp_path, caplog)
         "reason": "load",
         "attempts": 1,
         "prompt_tokens": 77,
+        "prompt_tokens_estimated": False,
+        "output_tokens_estimated": False,
         "cached_tokens": None,
         "tools": [odd],
     }
+
+
+async def without_usage(seen):
+    return await seen.stream(*Turn().through_first_token(CHAT), DONE)
+
+
+@pytest.mark.parametrize(
+    ("path", "script", "estimated"),
+    [
+        (CHAT, without_usage, [True, True]),
+        (CHAT, hang_mid_stream, [True, True]),
+        (RESPONSES, hang_mid_stream, [True, True]),
+        (MESSAGES, lambda seen: seen.stream(*COUNTED.events(MESSAGES)[:4]), [False, True]),
+        *((path, lambda seen: seen.answer(COUNTED), [False, False]) for path in APIS),
+    ],
+)
+async def test_log_marks_the_counts_that_the_worker_did_not_report(path, script, estimated, caplog):
+    caplog.set_level("INFO")
+    async with rig_of([MockWorker(script=script)], logs_rounds=True) as rig:
+        response = await rig.post(path, conversation(path, stream=True))
+        await response.content.readuntil(b"Done.")
+        response.close() if script is hang_mid_stream else await response.read()
+        await until(lambda: "round" in caplog.messages)
+    (fields,) = [record.fields for record in caplog.records if record.message == "round"]
+    assert [fields[f"{kind}_tokens_estimated"] for kind in ("prompt", "output")] == estimated
+    assert (fields["prompt_tokens"] == 5091) != estimated[0]

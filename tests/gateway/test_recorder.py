@@ -6,7 +6,7 @@ import pytest
 from coda.errors import UserError
 from coda.gateway.reporting.recorder import Recorder, open_trace
 from coda.traces.read import read_trace
-from tests.gateway.answers import APIS, CHAT, Turn
+from tests.gateway.answers import APIS, CHAT, DONE, Turn
 from tests.gateway.mocks import conversation, rig_of
 
 FULL = Path("/dev/full")
@@ -62,3 +62,14 @@ async def test_full_disk_stops_the_recording_and_nothing_else(monkeypatch, caplo
         for _ in range(5):
             await rig.round()
     assert caplog.text.count("Recording has stopped") == 1
+
+
+async def test_round_without_usage_is_recorded_as_an_estimate(tmp_path):
+    async with rig_of(1, record=tmp_path / "trace") as rig:
+        rig.script(lambda seen: seen.answer(Turn(prompt_tokens=9)))
+        await rig.round()
+        rig.script(lambda seen: seen.stream(*Turn().through_first_token(CHAT), DONE))
+        await rig.round(CHAT, conversation(CHAT, stream=True))
+    _, *rows = (tmp_path / "trace").read_text().splitlines()
+    assert ['"tokens_estimated":true' in row for row in rows] == [False, True]
+    assert len(read_trace([tmp_path / "trace"]).sessions[0]) == 2

@@ -9,13 +9,22 @@ import openai
 import pytest
 from aiohttp import web
 
-from tests.gateway.answers import APIS, CHAT, COMPLETIONS, MESSAGES, RESPONSES, Turn, chat_chunk
+from tests.gateway.answers import (
+    APIS,
+    CHAT,
+    COMPLETIONS,
+    DONE,
+    MESSAGES,
+    RESPONSES,
+    Turn,
+    chat_chunk,
+)
 from tests.gateway.mocks import (
     conversation,
     hang,
-    hang_after_headers,
     hang_mid_stream,
     rig_of,
+    stay_queued,
     until,
 )
 
@@ -67,6 +76,7 @@ async def test_each_event_is_relayed_whole_and_before_the_next_is_written(newlin
                 await asyncio.sleep(0.07)
                 await response.write(piece)
             await received.get()
+        await response.write(DONE)
         return response
 
     async with rig_of(1, timing=FAST_HEARTBEAT) as rig:
@@ -80,12 +90,12 @@ async def test_each_event_is_relayed_whole_and_before_the_next_is_written(newlin
                     chunks.append(chunk)
                     received.put_nowait(None)
                 chunk = b""
-    assert chunks == events
+    assert chunks == [*events, DONE]
 
 
 @pytest.mark.parametrize(
     ("script", "stream"),
-    [(hang, True), (hang_after_headers, True), (hang_mid_stream, True), (hang, False)],
+    [(hang, True), (stay_queued, True), (hang_mid_stream, True), (hang, False)],
 )
 async def test_worker_connection_closes_when_the_client_leaves(script, stream):
     async def call():

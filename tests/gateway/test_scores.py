@@ -16,9 +16,8 @@ from tests.gateway.mocks import (
     conversation,
     drop_connection,
     hang,
-    hang_after_headers,
-    hang_mid_stream,
     rig_of,
+    stay_queued,
     until,
 )
 
@@ -93,7 +92,7 @@ async def test_round_counts_for_the_fleet_and_for_its_worker(path):
 
 
 async def test_starving_request_misses_while_it_waits_and_only_once():
-    async with rig_of([MockWorker(script=hang_after_headers)], **STRICT) as rig:
+    async with rig_of([MockWorker(script=stay_queued)], **STRICT) as rig:
         response = await rig.post(CHAT, stream())
         assert await rig.metric("slo_requests_total", outcome="missed") == 1
         assert await rig.metric("longest_wait_seconds") > 0
@@ -104,9 +103,9 @@ async def test_starving_request_misses_while_it_waits_and_only_once():
 
 
 async def test_opening_of_a_response_is_not_its_first_token():
-    async with rig_of([MockWorker(script=hang_mid_stream)]) as rig:
+    async with rig_of([MockWorker(script=stay_queued)], timing={"heartbeat_s": 0.05}) as rig:
         response = await rig.post(RESPONSES, stream(RESPONSES))
-        assert b"response.created" in await response.content.readline()
+        assert b"ping" in await response.content.readline()
         assert await rig.metric("ttft_seconds_count") == 0
 
 
@@ -123,7 +122,7 @@ async def test_tokens_count_while_they_stream():
 
 
 async def test_refused_request_misses():
-    worker = MockWorker(script=hang_after_headers)
+    worker = MockWorker(script=stay_queued)
     async with rig_of([worker], limits=Limits(max_requests=1), **LENIENT) as rig:
         held = await rig.post(CHAT, stream())
         assert (held.status, (await rig.post()).status) == (200, 429)

@@ -43,9 +43,9 @@ def test_soak_sees_a_steady_leak_but_not_a_spike():
 @pytest.mark.slow
 def test_short_soak_passes(capsys):
     """In its first seconds the heap is still growing to fit the requests that are open at once."""
-    load = ["--minutes=0.15", "--workers=8", "--sessions=100", "--gap=1"]
+    load = ["--minutes=0.2", "--workers=8", "--sessions=100", "--gap=1"]
     status = soak.main([*load, "--max-growth=16"])
     output = capsys.readouterr().out
     assert status == 0, output
     figures = json.loads(output.splitlines()[0])
-    assert all(figures[name] for name in ("answered", "hung up", "killed", "frozen", "restarted"))
+    assert all(figures[name] for name in ("answered", "hung up", *soak.FAULTS))

@@ -10,8 +10,10 @@ import msgspec
 from aiohttp import web
 
 from coda import wire
+from coda.gateway.net.client import REQUEST_ID_HEADER
 from coda.gateway.reporting.events import Round
 from coda.gateway.request.access import Caller
+from coda.gateway.request.answer_memory import AnswerMemory
 from coda.gateway.request.body import Body
 from coda.gateway.request.fields import inspect
 from coda.gateway.request.identity import identify
@@ -21,7 +23,6 @@ from coda.gateway.workers.pool import Pool
 from coda.gateway.workers.stored import StoredResponses
 from coda.gateway.workers.worker import Worker
 
-REQUEST_ID_HEADER = "X-Request-Id"
 # vLLM copies the id into its log and its answers.
 _REQUEST_ID = re.compile(r"[\w.:/+=@|-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[\da-f]{2}-([\da-f]{32})-", re.ASCII)
@@ -51,6 +52,7 @@ class Call:
     target: str
     headers: str
     body: Body
+    answer_memory: AnswerMemory
     model: Model = ANY_MODEL
     trace_id: str | None = None
     wants_stream: bool = False
@@ -91,13 +93,15 @@ def prepare_call(
     caller: Caller,
     request_id: str,
     body: Body,
+    answer_memory: AnswerMemory,
     pool: Pool,
     responses: StoredResponses,
 ) -> Call:
     headers = request.headers
     lines = [f"{name}: {headers[name]}\r\n" for name in _FORWARDED_HEADERS if name in headers]
     lines.append(f"{REQUEST_ID_HEADER}: {request_id}\r\n")
-    call = Call(endpoint, caller, request_id, request.rel_url.raw_path_qs, "".join(lines), body)
+    target = request.rel_url.raw_path_qs
+    call = Call(endpoint, caller, request_id, target, "".join(lines), body, answer_memory)
     if endpoint.name == "stored_response":
         call.pinned = responses.find(caller.id, request.path.split("/")[3]).worker
         return call

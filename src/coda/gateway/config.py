@@ -23,6 +23,8 @@ class Limits:
     """All bodies held at once. While there is room, a body is kept for a retry."""
     max_reply_bytes: int = 128 * MIB
     """One unstreamed answer, or one event of a stream."""
+    max_answer_memory_bytes: int = 256 * MIB
+    """All large answers and events held at once."""
     max_sessions: int = 100_000
     """Sessions remembered, and as many stored responses."""
 

@@ -12,10 +12,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 import msgspec
 from aiohttp import web
 
-from coda.gateway.calls import REQUEST_ID_HEADER, prepare_call, request_id_of
+from coda.gateway.calls import prepare_call, request_id_of
 from coda.gateway.config import GatewayConfig
 from coda.gateway.dashboard import routes as dashboard
 from coda.gateway.net.accept import accepting
+from coda.gateway.net.client import Client
 from coda.gateway.net.tls import Certificate, trusting
 from coda.gateway.relay import Relay, Shared
 from coda.gateway.reporting import metrics
@@ -24,10 +25,12 @@ from coda.gateway.reporting.logs import RoundLog
 from coda.gateway.reporting.recorder import Recorder, recording
 from coda.gateway.reporting.scores import Scores
 from coda.gateway.request.access import Access, Caller, Users, bind, check_key, listen
+from coda.gateway.request.answer_memory import AnswerBudget, AnswerMemory
 from coda.gateway.request.body import Body, BodyBudget
 from coda.gateway.request.protocols import (
     CANCEL_RESPONSE,
     ENDPOINTS,
+    OWN_FAILURE,
     RETRIEVE_RESPONSE,
     RETRY_AFTER_S,
     ApiError,
@@ -58,24 +61,26 @@ class Gateway:
             check_key(config.worker_key, "The worker key")
         if config.worker_ca:
             trusting(config.worker_ca)
-        timing, limits = config.timing, config.limits
+        limits = config.limits
         self.url, self.config = "", config
         self.users = Users(config)
         self.observers = Observers(RoundLog()) if config.logs_rounds else Observers()
         self.pool = pool = Pool(config, self.observers)
         self.workers, self.placement, self.models = pool.workers, pool.placement, pool.models
         self._budget = BodyBudget(limits)
+        self._answer_budget = AnswerBudget(limits.max_answer_memory_bytes)
         self.scores = Scores(config.slo)
         self.observers.append(self.scores)
-        self.metrics = metrics.Metrics(self.placement, self._budget, self.scores)
+        self.metrics = metrics.Metrics(
+            self.placement, self._budget, self._answer_budget, self.scores
+        )
         self._responses = StoredResponses(limits.max_sessions)
         self._shared = Shared(
+            config,
             self.placement,
             self.models,
             self._responses,
             self.metrics,
-            limits,
-            timing,
             recorder,
             self.observers,
         )
@@ -91,35 +96,43 @@ class Gateway:
             await asyncio.sleep(_POLL_S)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """An API request counts as open until its last byte has left or its client has gone."""
         path = request.rel_url.raw_path
         endpoint = ENDPOINTS.get(path) or _stored_response_endpoint(path)
-        request_id, status = request_id_of(request.headers), CLIENT_LEFT
+        client = Client(
+            request, request_id_of(request.headers), self.config.timing.client_timeout_s
+        )
+        status, memory = CLIENT_LEFT, AnswerMemory(self._answer_budget)
+        self.metrics.num_open += endpoint is not None
         try:
             try:
-                response = await self._answer(request, path, endpoint, request_id)
+                if endpoint:
+                    response = await self._answer(client, endpoint, memory)
+                else:
+                    response = await self._answer_own(request, path)
             except ApiError as error:
                 response = _refuse(request, endpoint, error)
+            except ConnectionError:
+                raise
+            except Exception as error:
+                log_failure(f"Request {client.request_id}", error)
+                response = _refuse(request, endpoint, ApiError(500, OWN_FAILURE))
+            await client.end(response)
             status = response.status
+            await client.wait_until_sent()
+            return response
         except ConnectionError:
             raise asyncio.CancelledError from None
-        except Exception as error:
-            log_failure(f"Request {request_id}", error)
-            status = 500
-            if request.writer.output_size:
-                raise
-            response = _refuse(request, endpoint, ApiError(500, "The gateway failed. See its log."))
         finally:
+            memory.resize(0)
             if endpoint:
+                self.metrics.num_open -= 1
                 self.metrics.count_request(endpoint.name, status)
-        if not response.prepared:
-            response.headers[REQUEST_ID_HEADER] = request_id
-        return response
 
     async def _answer(
-        self, request: web.BaseRequest, path: str, endpoint: Endpoint | None, request_id: str
+        self, client: Client, endpoint: Endpoint, memory: AnswerMemory
     ) -> web.StreamResponse:
-        if endpoint is None:
-            return await self._answer_own(request, path)
+        request = client.request
         caller = self.users.identify(request.headers)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             raise ApiError(426, "WebSockets are not supported. Use plain HTTP.")
@@ -129,7 +142,6 @@ class Gateway:
             self._check_ready()
             listing = msgspec.json.encode({"object": "list", "data": cards})
             return web.Response(body=listing, content_type="application/json")
-        self.metrics.num_open += 1
         body = Body(self._budget)
         try:
             try:
@@ -139,11 +151,12 @@ class Gateway:
                     self.observers.tell("request_refused", error.status)
                 raise
             pool, responses = self.pool, self._responses
-            call = prepare_call(request, endpoint, caller, request_id, body, pool, responses)
-            return await Relay(self._shared, request, call).run()
+            call = prepare_call(
+                request, endpoint, caller, client.request_id, body, memory, pool, responses
+            )
+            return await Relay(self._shared, client, call).run()
         finally:
             body.release()
-            self.metrics.num_open -= 1
 
     async def _receive(self, request: web.BaseRequest, body: Body) -> None:
         max_requests = self.config.limits.max_requests

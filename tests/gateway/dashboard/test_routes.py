@@ -26,7 +26,7 @@ from tests.gateway.dashboard.fleet import (
     play,
     requests,
 )
-from tests.gateway.mocks import MockWorker, Seen, conversation, hang_after_headers, rig_of, until
+from tests.gateway.mocks import MockWorker, Seen, conversation, rig_of, stay_queued, until
 
 
 async def drain(rig, worker, key=ADMIN, method="POST"):
@@ -49,7 +49,7 @@ async def test_request_that_still_waits_shows_for_what():
         name = f"cmpl-{seen.request.headers['X-Request-Id']}-0-0123abcd"
         wait = wire.Wait(name, seen.session or "", {"memory": 5}, cause="memory")
         seen.worker.snapshot["waits"] = [wait]
-        await hang_after_headers(seen)
+        await stay_queued(seen)
 
     async with rig_of([worker := MockWorker(snapshot={}, script=script)]) as rig:
         response = await rig.post("/v1/completions", {"prompt": "a", "stream": True})

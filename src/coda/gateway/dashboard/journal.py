@@ -52,7 +52,11 @@ class Journal(Observer):
             self._index(entry)
 
     def round_placed(self, round_: Round) -> None:
-        self._open[round_].wait = None
+        entry = self._open[round_]
+        entry.wait = None
+        if round_.endpoint == "responses":  # Each worker gives the response an id of its own.
+            self._forget_key(entry)
+            self._unnamed.add(entry)
 
     def round_ended(self, round_: Round) -> None:
         entry = self._open.pop(round_)
@@ -60,9 +64,7 @@ class Journal(Observer):
             self._index(entry)
         self._ended.append(entry)
         if len(self._ended) > MAX_ENDED:
-            oldest = self._ended.popleft()
-            if self._by_key.get(oldest.key) is oldest:
-                del self._by_key[oldest.key]
+            self._forget_key(self._ended.popleft())
 
     def snapshot_taken(self, worker: Worker, snapshot: wire.Snapshot) -> None:
         if not snapshot.waits:
@@ -74,6 +76,10 @@ class Journal(Observer):
                 entry = self._by_key.get((match[1] or match[2] or match[3], wait.session))
                 if entry and entry.worker is worker:
                     entry.wait = wait
+
+    def _forget_key(self, entry: Entry) -> None:
+        if self._by_key.get(entry.key) is entry:
+            del self._by_key[entry.key]
 
     def _index(self, entry: Entry) -> None:
         self._unnamed.discard(entry)

@@ -174,6 +174,8 @@ def request(entry: Entry, slo: Policy, now: float) -> Json:
         "prompt_tokens": round_.prompt_tokens,
         "cached_tokens": round_.cached_tokens,
         "output_tokens": round_.output_tokens,
+        "is_prompt_estimated": round_.is_prompt_estimated,
+        "is_output_estimated": round_.is_output_estimated,
         "tools": round_.tools,
         "wait": entry.wait and _wait(entry.wait),
     }

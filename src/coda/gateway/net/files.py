@@ -71,6 +71,13 @@ class ListFile:
         self._text = _decode(read_bytes(path, flag), path)
         self.lines = _entries(self._text, path)
         """The entries at the start, by line number."""
+        self._doubted: set[int] = set()
+
+    def warn_once(self, number: int, line: str, doubt: str) -> None:
+        """For an entry that loads, but probably not as its writer meant. It is never quoted."""
+        if hash(line) not in self._doubted:
+            self._doubted.add(hash(line))
+            logger.warning("On line %d of %s, %s", number, self.path, doubt)
 
     async def watch(self, apply: Callable[[dict[int, str]], None], interval_s: float) -> None:
         # An entry that was cut short may well be valid: the first letters of a key, or of a port.

@@ -46,6 +46,9 @@ class Round:
     ended_at: float | None = None
     output_tokens: int = 0
     """Grows while the answer streams."""
+    is_prompt_estimated: bool = True
+    is_output_estimated: bool = True
+    """These two turn False at the end, if the worker has reported the count."""
     cached_tokens: int | None = None
     """None where the worker did not say."""
     tools: Sequence[str] = ()

@@ -54,6 +54,8 @@ class RoundLog(Observer):
             "prompt_tokens": round_.prompt_tokens,
             "cached_tokens": round_.cached_tokens,
             "output_tokens": round_.output_tokens,
+            "prompt_tokens_estimated": round_.is_prompt_estimated,
+            "output_tokens_estimated": round_.is_output_estimated,
             "tools": list(round_.tools),
             "first_token_ms": ms_until(round_.first_token_at),
             "duration_ms": ms_until(round_.ended_at),

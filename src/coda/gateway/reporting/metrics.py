@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from coda.gateway.net.link import LinkError
 from coda.gateway.reporting.scores import TTFT_BOUNDS_S, Scores, Tally
+from coda.gateway.request.answer_memory import AnswerBudget
 from coda.gateway.request.body import BodyBudget
 from coda.gateway.workers.placement import Placement
 from coda.gateway.workers.worker import Worker
@@ -50,9 +51,16 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 class Metrics(Collector):
     """What every request touches is a plain number, which `collect` reads when it is scraped."""
 
-    def __init__(self, placement: Placement[Worker], budget: BodyBudget, scores: Scores) -> None:
+    def __init__(
+        self,
+        placement: Placement[Worker],
+        budget: BodyBudget,
+        answers: AnswerBudget,
+        scores: Scores,
+    ) -> None:
         self.num_open = 0
         self._placement, self._budget, self._scores = placement, budget, scores
+        self._answers = answers
         self._requests: dict[tuple[str, int], int] = {}
         self._decisions = dict.fromkeys(Reason, 0)
         self._distance_before = self._distance_after = 0.0
@@ -66,7 +74,7 @@ class Metrics(Collector):
         )
         self.first_event = Histogram(
             _PREFIX + "first_event_seconds",
-            "From a streamed request's dispatch to its first event.",
+            "From a streamed request's arrival to its first output.",
             buckets=_WAIT_BUCKETS_S,
             registry=self._registry,
         )
@@ -125,6 +133,7 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("open_requests", "Requests in progress.", self.num_open),
             ("buffered_bytes", "Request bodies in memory.", self._budget.num_bytes),
+            ("buffered_answer_bytes", "Large answers in memory.", self._answers.num_bytes),
             ("sessions", "Sessions remembered.", len(self._placement.sessions)),
             (
                 "longest_wait_seconds",

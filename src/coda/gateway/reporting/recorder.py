@@ -31,6 +31,7 @@ class _Last:
     index: int
     round: Round
     ended_s: float
+    is_estimated: bool
 
 
 class Recorder:
@@ -48,15 +49,16 @@ class Recorder:
         tools: Sequence[str],
         started_s: float,
         ended_s: float,
+        is_estimated: bool = False,
     ) -> None:
         round_ = Round(input_tokens, output_tokens, tuple(ToolCall(tool_name(t)) for t in tools))
         if previous := self._last.pop(session or "", None):
             previous.round.gap_ms = round(max(started_s - previous.ended_s, 0) * 1000, 1)
             infer_compactions([previous.round, round_])
             self._write(previous)
-            last = _Last(previous.session, previous.index + 1, round_, ended_s)
+            last = _Last(previous.session, previous.index + 1, round_, ended_s, is_estimated)
         else:
-            last = _Last(next(self._numbers), 0, round_, ended_s)
+            last = _Last(next(self._numbers), 0, round_, ended_s, is_estimated)
         if session is None:
             self._write(last)
         else:
@@ -69,6 +71,8 @@ class Recorder:
 
     def _write(self, last: _Last) -> None:
         row = {"session": str(last.session), "round": last.index}
+        if last.is_estimated:
+            row["tokens_estimated"] = True
         self.lines.append(msgspec.json.encode(row | msgspec.structs.asdict(last.round)) + b"\n")
 
 

@@ -20,6 +20,8 @@ from coda.gateway.request.protocols import ApiError
 logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 128
+_MAX_UNSENT_BYTES = 128 * 1024
+_LOOKS_LIKE_MORE_FIELDS = re.compile(r"=|\s(?:#|//)|\t")
 _KEY = re.compile(r"[!-~]+")
 
 
@@ -98,6 +100,16 @@ class Users:
                     f"Cannot read {place}. Write KEY, or KEY user=NAME "
                     f"with a name of at most {MAX_NAME_CHARS} characters."
                 )
+            if _LOOKS_LIKE_MORE_FIELDS.search(name):
+                self._file.warn_once(
+                    number,
+                    line,
+                    "all that follows user= is taken as the user's name. A line has no other "
+                    "fields, and a comment needs a line of its own.",
+                )
+            elif "user=" in key:
+                advice = "user= is taken as part of the key. Write the key, a space, and user=NAME."
+                self._file.warn_once(number, line, advice)
             caller = _caller(key, name.strip())
             if callers.setdefault(_digest(key), caller) != caller:
                 raise UserError(f"The key on {place} is another user's too. Give each their own.")
@@ -175,6 +187,8 @@ def bind(config: GatewayConfig) -> socket.socket:
 def listen(sock: socket.socket, backlog: int) -> None:
     # Connections inherit this, so that a successor can take the port at once.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # And this: the kernel would otherwise hold megabytes for each client that stops reading.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     try:
         sock.listen(backlog)
     except OSError:

@@ -8,6 +8,9 @@ import msgspec
 SSE_COMMENT = b": ping\n\n"
 SSE_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 RETRY_AFTER_S = 5
+OWN_FAILURE = "The gateway failed. See its log."
+MAX_ERROR_BYTES = 64 * 1024
+"""A worker's error can quote the whole request. A longer one is cut."""
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -16,6 +19,14 @@ _ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+}
+# Inside a stream, errors have one of these types or codes in place of an HTTP status.
+_STATUS_OF_NAME = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "context_length_exceeded": 400,
+    "rate_limit_exceeded": 429,
+    **{name: status for status, name in _ERROR_TYPES.items()},
 }
 
 
@@ -37,10 +48,14 @@ class ApiError(Exception):
 
 class _Detail(msgspec.Struct):
     message: str
+    type: object = None
+    code: object = None
 
 
 class _ErrorBody(msgspec.Struct):
     type: object = None
+    code: object = None
+    response: "_ErrorBody | None" = None
     error: _Detail | str | None = None
     message: object = None
     detail: object = None
@@ -70,7 +85,9 @@ class Protocol(Enum):
             return b"data: %b\n\ndata: [DONE]\n\n" % self.error_body(error)
         if self is Protocol.MESSAGES:
             return b"event: error\ndata: %b\n\n" % self.error_body(error)
-        code = error.code or ("server_error" if error.status >= 500 else "invalid_prompt")
+        # Codex gives up on `invalid_prompt`, and retries the other two.
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        code = error.code or ("rate_limit_exceeded" if error.status == 429 else code)
         response = {
             "id": response_id or "",
             "object": "response",
@@ -83,20 +100,32 @@ class Protocol(Enum):
 
 
 class WorkerRefusal(ApiError):
-    """A worker's HTTP error."""
+    """An error that a worker has sent."""
 
     def __init__(self, status: int, body: bytes) -> None:
-        try:
-            parsed = msgspec.json.decode(body, type=_ErrorBody)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            parsed = _ErrorBody()
+        parsed = _parse_error(body)
         if isinstance(parsed.error, _Detail):
             message = parsed.error.message
         else:
             said = parsed.error or parsed.message or parsed.detail
             message = str(said or f"The worker answered HTTP {status}.")
-        super().__init__(status, message)
+        super().__init__(status, message[:MAX_ERROR_BYTES])
         self._body, self._parsed = body, parsed
+        if len(body) > MAX_ERROR_BYTES:
+            self._body, self._parsed = b"", _ErrorBody()
+
+    @classmethod
+    def within_answer(cls, data: bytes) -> "WorkerRefusal":
+        """From an error event. One that does not blame the request is the worker's own failure."""
+        parsed = _parse_error(data)
+        detail = parsed.error if isinstance(parsed.error, _Detail) else parsed
+        code = detail.code
+        if isinstance(code, int) and 400 <= code < 600:
+            return cls(code, data)
+        status = _STATUS_OF_NAME.get(str(code)) or _STATUS_OF_NAME.get(str(detail.type), 500)
+        refusal = cls(status, data)
+        refusal.code = code if isinstance(code, str) and status < 500 else None
+        return refusal
 
     def body_for(self, protocol: Protocol) -> bytes:
         """The worker's own bytes, where they have the protocol's shape already."""
@@ -104,6 +133,14 @@ class WorkerRefusal(ApiError):
             protocol is not Protocol.MESSAGES or self._parsed.type == "error"
         )
         return self._body if has_shape else protocol.error_body(self)
+
+
+def _parse_error(body: bytes) -> _ErrorBody:
+    try:
+        parsed = msgspec.json.decode(body, type=_ErrorBody)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _ErrorBody()
+    return parsed.response or parsed
 
 
 @dataclass(frozen=True, slots=True)

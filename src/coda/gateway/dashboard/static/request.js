@@ -91,12 +91,17 @@ function causes({ wait, worker, num_attempts, dispatch_s }) {
   return el("div", "", el("ul", "causes", ...rows), wait ? "" : el("p", "muted", silence));
 }
 
-function prompt({ wait, prompt_tokens, cached_tokens }) {
+function tokenCount(tokens, isEstimated) {
+  return (isEstimated ? "about " : "") + plural(tokens, "token");
+}
+
+function prompt({ wait, prompt_tokens, cached_tokens, is_prompt_estimated }) {
   const reused = Object.entries(wait?.reused_tokens ?? {}).map(
     ([tier, tokens]) => `${count(tokens)} from ${TIERS.get(tier) ?? tier}`,
   );
   if (!reused.length && cached_tokens) reused.push(count(cached_tokens));
-  const total = plural(wait?.prompt_tokens || prompt_tokens, "token");
+  const counted = wait?.prompt_tokens;
+  const total = tokenCount(counted || prompt_tokens, is_prompt_estimated && !counted);
   return reused.length ? `${total}; reused ${reused.join(", ")}` : total;
 }
 
@@ -105,7 +110,7 @@ function facts(request) {
   const pace = tbt_s ? `, ${duration(tbt_s)} apart (${duration(allowed_tbt_s)} allowed)` : "";
   const rows = {
     Prompt: prompt(request),
-    Output: plural(request.output_tokens, "token") + pace,
+    Output: tokenCount(request.output_tokens, request.is_output_estimated) + pace,
     "Tools called": request.tools.join(", "),
     Worker: worker && `${address(worker)}: ${REASONS.get(reason) ?? reason}`,
     User: request.user,
