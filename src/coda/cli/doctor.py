@@ -61,8 +61,8 @@ def doctor(
     for name in own:
         if name.startswith(("ssl_", "uds", "headless", "disable_log_stats", "scheduler_cls")):
             raise UserError(f"The doctor cannot work with --{name.replace('_', '-')}. Drop it.")
-    if not has_gpu and "max_model_len" not in own:
-        flags.append(f"--max-model-len={CPU_CONTEXT_TOKENS}")
+    if "max_model_len" not in own:  # Stock vLLM, too, must fit its window (-1) to a small GPU.
+        flags.append(f"--max-model-len={-1 if has_gpu else CPU_CONTEXT_TOKENS}")
     coda_flags = [f"--policy={policy}", *as_flags(switches)]
     coda_flags += [f"--profile={profile}"] if profile else []
 
