@@ -121,3 +121,14 @@ async def test_large_event_past_the_memory_budget_is_a_retryable_error_and_small
         rig.script(lambda seen: seen.answer())
         assert b"Done." in await (await rig.post(CHAT, body)).read()
         assert await rig.metric("buffered_answer_bytes") == 0
+
+
+async def test_client_without_a_key_that_reads_no_refusal_takes_nobodys_place():
+    async with rig_of(1, limits=Limits(max_requests=1), api_keys=["ann"]) as rig:
+        sock = socket.socket()
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        sock.connect(("127.0.0.1", URL(rig.url).port))
+        with sock:
+            sock.sendall(b"GET /v1/models HTTP/1.1\r\nHost: x\r\n\r\n" * 100)
+            await asyncio.sleep(0.2)
+            assert (await rig.post(headers={"x-api-key": "ann"})).status == 200

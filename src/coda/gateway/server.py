@@ -103,11 +103,13 @@ class Gateway:
             request, request_id_of(request.headers), self.config.timing.client_timeout_s
         )
         status, memory = CLIENT_LEFT, AnswerMemory(self._answer_budget)
-        self.metrics.num_open += endpoint is not None
+        caller = None  # Only a request whose key was accepted takes up one of `max_requests`.
         try:
             try:
                 if endpoint:
-                    response = await self._answer(client, endpoint, memory)
+                    caller = self.users.identify(request.headers)
+                    self.metrics.num_open += 1
+                    response = await self._answer(client, caller, endpoint, memory)
                 else:
                     response = await self._answer_own(request, path)
             except ApiError as error:
@@ -125,15 +127,14 @@ class Gateway:
             raise asyncio.CancelledError from None
         finally:
             memory.resize(0)
+            self.metrics.num_open -= caller is not None
             if endpoint:
-                self.metrics.num_open -= 1
                 self.metrics.count_request(endpoint.name, status)
 
     async def _answer(
-        self, client: Client, endpoint: Endpoint, memory: AnswerMemory
+        self, client: Client, caller: Caller, endpoint: Endpoint, memory: AnswerMemory
     ) -> web.StreamResponse:
         request = client.request
-        caller = self.users.identify(request.headers)
         if request.headers.get("Upgrade", "").lower() == "websocket":
             raise ApiError(426, "WebSockets are not supported. Use plain HTTP.")
         if request.method != endpoint.method:
