@@ -39,6 +39,7 @@ class Rig:
         is_async=False,
         costs=COSTS,
         batch_tokens=2048,
+        by_priority=False,
         **switches,
     ):
         """Sizes are in usable blocks."""
@@ -57,6 +58,7 @@ class Rig:
         self.clock = Clock()
         self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))
         policy = replace(PRESETS[preset], **switches)
+        self._by_priority = by_priority
         self.worker = self._worker(setup, policy, is_async)
         self.worker._is_looping = True  # The test is the loop.
         self.scheduler = self.worker.scheduler
@@ -65,7 +67,9 @@ class Rig:
         self._depth, self._in_flight, self._serial = 1 + is_async, deque(), count()
 
     def _worker(self, setup, policy, is_async):
-        return VirtualWorker(setup, policy, self.host, is_async=is_async)
+        return VirtualWorker(
+            setup, policy, self.host, is_async=is_async, by_priority=self._by_priority
+        )
 
     def add(self, name, hashes, *, output=1, session=None):
         """The prompt is `hashes` and one more token."""

@@ -24,7 +24,6 @@ from coda.engine.kv.sessions import Sessions
 from coda.engine.scheduler import CodaScheduler
 from coda.engine.tiers.secondary import DiskTier
 from coda.engine.tiers.stack import Tiers
-from coda.engine.virtual import worker as virtual
 from coda.policy.idle import IdlePredictor
 from coda.policy.reclaim import Ownership
 from coda.policy.slo_first import SloFirst
@@ -164,6 +163,8 @@ POLICIES = [
     (SloGate, "start_step"),
     (SloGate, "on_admitted"),
     (SloGate, "forget"),
+    (SloGate, "on_queued"),
+    (SloGate, "on_dequeued"),
     (Pauser, "choose"),
     (Frontier, "add"),
     (Frontier, "remove"),
@@ -265,16 +266,8 @@ def test_an_exception_in_attention_planning_leaves_each_step_whole(monkeypatch, 
 
 
 @pytest.mark.parametrize("is_async", [False, True])
-def test_under_priority_scheduling_coda_orders_within_the_top_priority(is_async, monkeypatch):
-    engine_config = virtual.engine_config
-
-    def by_priority(*args):
-        config, kv_config = engine_config(*args)
-        config.scheduler_config.policy = "priority"
-        return config, kv_config
-
-    monkeypatch.setattr(virtual, "engine_config", by_priority)
-    rig = Rig("paper", slots=1, is_async=is_async)
+def test_under_priority_scheduling_coda_orders_within_the_top_priority(is_async):
+    rig = Rig("paper", slots=1, is_async=is_async, by_priority=True)
     priorities, make_request = {}, rig.worker.request
 
     def request(job):

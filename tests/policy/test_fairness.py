@@ -2,7 +2,20 @@
 
 import pytest
 
-from coda.policy.fairness import heavy_users
+from coda.policy.fairness import UserCounts
+
+
+def heavy_users(users):
+    """The answer must not depend on which of the requests wait and which run."""
+    answers = []
+    for num_waiting in range(len(users) + 1):
+        counts, waiting = UserCounts(), users[:num_waiting]
+        for user in [*waiting, "gone", ""]:
+            counts.add(user, 1)
+        counts.add("gone", -1)
+        answers.append(counts.heavy(among=[*waiting, ""], running=[*users[num_waiting:], ""]))
+    assert all(answer == answers[0] for answer in answers)
+    return answers[0]
 
 
 @pytest.mark.parametrize(

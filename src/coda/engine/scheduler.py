@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection
 from itertools import chain
 from math import inf
 from typing import Any
@@ -11,7 +10,12 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.request_queue import RequestQueue, SchedulingPolicy, create_request_queue
+from vllm.v1.core.sched.request_queue import (
+    RequestQueue,
+    SchedulingPolicy,
+    TalliedRequestQueue,
+    create_request_queue,
+)
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_offload.config import OffloadAccessMode
 from vllm.v1.request import Request
@@ -24,7 +28,7 @@ from coda.engine.admission.hybrid import residency_of
 from coda.engine.admission.observer import Observer
 from coda.engine.admission.pauser import Pauser
 from coda.engine.admission.prefetch import Prefetch
-from coda.engine.admission.queue import Chosen, top_priority
+from coda.engine.admission.queue import Chosen, WaitingQueue, reorderable_requests
 from coda.engine.admission.residency import Residency
 from coda.engine.admission.slo_gate import Batch, SloGate
 from coda.engine.admission.state_costs import state_costs
@@ -83,6 +87,11 @@ class CodaScheduler(Scheduler):
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(Reclaim.LRU, self.now_ms, self.guard)
         self._paused: Request | None = None  # In this step.
+        self._tried: list[Request] = []  # In this step.
+        self._by_priority = self.policy is SchedulingPolicy.PRIORITY
+        queue = WaitingQueue(self._by_priority, self._on_queued, self._on_dequeued)
+        tally = self.queued_workload_tally
+        self.waiting: RequestQueue = queue if tally is None else TalliedRequestQueue(queue, tally)
         self.waits: Waits | None = None
         self.waits_guard = Guard("Explaining waits failed; serving on without.")
         self.tiers = Tiers.of(self.connector)
@@ -108,6 +117,7 @@ class CodaScheduler(Scheduler):
                     self._decode_costs(),
                     lambda: chain(self.running, self.kv_holding_waiting),
                     self.hash_block_size,
+                    self._by_priority,
                 )
         self.follow(settings.policy, observe=settings.observe)
 
@@ -150,7 +160,7 @@ class CodaScheduler(Scheduler):
             self._explain(self.waits.arrive, request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        self._paused = None
+        self._paused, self._tried = None, []
         if self.gate or self._prefetch:
             with self.guard:
                 self._start_step()
@@ -216,6 +226,8 @@ class CodaScheduler(Scheduler):
             if not request.is_finished():
                 frontier.add(request.request_id)
         self.gate = gate(policy, frontier, self.sessions, self._batch)
+        for request in self.waiting:
+            self._on_queued(request)
         self._observer = Observer(self.guard.observed, frontier) if observe else None
         self._prefetch = self.pauser = None
         if policy.pause and isinstance(self.gate, SloGate) and self.tiers and not observe:
@@ -243,10 +255,18 @@ class CodaScheduler(Scheduler):
         is_admitting = self.pause_state is PauseState.UNPAUSED
         return bool(self.running) and is_admitting and not self.deferred_frees
 
-    def _equals(self) -> Collection[Request]:
-        """The waiting requests that may be put in any order."""
-        is_fcfs = self.policy is SchedulingPolicy.FCFS
-        return self.waiting if is_fcfs or not self.waiting else top_priority(self.waiting)
+    def _equals(self) -> list[Request]:
+        return reorderable_requests(self.waiting, self._by_priority)
+
+    def _on_queued(self, request: Request) -> None:
+        if self.gate:
+            with self.guard:
+                self.gate.on_queued(request)
+
+    def _on_dequeued(self, request: Request) -> None:
+        if self.gate:
+            with self.guard:
+                self.gate.on_dequeued(request)
 
     def _end_step(self, output: SchedulerOutput) -> None:
         for started in output.scheduled_new_reqs:
@@ -266,8 +286,12 @@ class CodaScheduler(Scheduler):
             return queue
         if self._paused:  # As after vLLM's own preemptions: the blocks may be free only next step.
             return create_request_queue(self.policy)
+        if sum(request in self.deferred_waiting for request in self._tried) >= FRONTIER:
+            # vLLM passed over each of them, and would go through the whole queue in this step.
+            return queue if self._observer else create_request_queue(self.policy)
         with self.guard:
             head, winner = queue.peek_request(), self._choose()
+            self._tried.append(head if self._observer or not winner else self.requests[winner])
             if self._observer:
                 self._observer.consider(head, winner)
             elif winner is None:

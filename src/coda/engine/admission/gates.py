@@ -1,6 +1,6 @@
 """Puts the waiting requests before an admission policy, and keeps what it needs between steps."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from math import inf
 from typing import Protocol
@@ -20,8 +20,12 @@ class Gate(Protocol):
 
     def start_step(self, now_ms: float) -> None: ...
 
-    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+    def choose(self, waiting: Sequence[Request], usable: int, now_ms: float) -> str | None:
         """The id of the request to admit into `usable` blocks, or None to admit nobody yet."""
+
+    def on_queued(self, request: Request) -> None: ...
+
+    def on_dequeued(self, request: Request) -> None: ...
 
     def on_admitted(self, request: Request, now_ms: float) -> None: ...
 
@@ -63,7 +67,7 @@ class RankingGate:
     def start_step(self, now_ms: float) -> None:
         self._priced = {}
 
-    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+    def choose(self, waiting: Sequence[Request], usable: int, now_ms: float) -> str | None:
         needed = self._frontier.num_blocks_needed
         feasible = [request for request in islice(waiting, FRONTIER) if needed(request) <= usable]
         if not feasible:
@@ -74,6 +78,12 @@ class RankingGate:
         unpriced = [request for request in feasible if request.request_id not in self._priced]
         self._priced |= self._frontier.candidates(unpriced, now_ms)
         return self._policy.choose([self._priced[r.request_id] for r in feasible]).request_id
+
+    def on_queued(self, request: Request) -> None:
+        pass
+
+    def on_dequeued(self, request: Request) -> None:
+        pass
 
     def on_admitted(self, request: Request, now_ms: float) -> None:
         pass

@@ -1,6 +1,6 @@
 """Finds a running request whose pause would let an urgent one in. vLLM then preempts it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import dropwhile
 from math import inf
 
@@ -30,14 +30,14 @@ class Pauser:
         self.wake_at_ms = -inf
 
     def choose(
-        self, waiting: Collection[Request], running: Sequence[Request], usable: int, now_ms: float
+        self, waiting: Sequence[Request], running: Sequence[Request], usable: int, now_ms: float
     ) -> Request | None:
         """Never several for one: in the same room, short contexts decode more tokens."""
         if not waiting:
             self.wake_at_ms = inf
             return None
-        gate, heavy = self._gate, self._gate.heavy_users(waiting)
-        needs = gate.needs(waiting, now_ms)
+        gate, needs = self._gate, self._gate.needs(waiting, now_ms)
+        heavy = gate.heavy_users(needs)
         requests = {r.request_id: r for r in needs}
         contenders = gate.contenders(needs, heavy, now_ms)
         urgent = gate.policy.urgent(contenders)

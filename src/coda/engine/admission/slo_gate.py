@@ -1,8 +1,7 @@
 """Puts the waiting requests before the SLO-first policy."""
 
-from collections.abc import Callable, Collection, Iterable
-from heapq import nsmallest
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from coda.engine.admission.frontier import Frontier, waited_ms
 from coda.engine.admission.paces import Paces
 from coda.engine.kv.sessions import Sessions
 from coda.policy.admission import FRONTIER
-from coda.policy.fairness import heavy_users
+from coda.policy.backlog import Backlog
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
 from coda.settings import Policy
 from coda.wire import user_of
@@ -26,6 +25,7 @@ class Batch(NamedTuple):
     """Known only from a profile."""
     requests: Callable[[], Iterable[Request]]
     tokens_per_hash: int
+    by_priority: bool
 
 
 class SloGate:
@@ -37,22 +37,35 @@ class SloGate:
         self.policy = SloFirst(settings.max_wait_ms, settings.patience, settings.headroom)
         self.paces = Paces(settings)
         self.wake_at_ms = inf
+        self._backlogs: defaultdict[int, Backlog[Request]] = defaultdict(Backlog)  # By priority.
 
     def start_step(self, now_ms: float) -> None:
         self.wake_at_ms = inf
         self.paces.note_first_tokens(now_ms)
 
-    def choose(self, waiting: Collection[Request], usable: int, now_ms: float) -> str | None:
+    def choose(self, waiting: Sequence[Request], usable: int, now_ms: float) -> str | None:
         needs = self.needs(waiting, now_ms)
         if min(needs.values()) > usable:
             return None
-        contenders = self.contenders(needs, self.heavy_users(waiting), now_ms)
+        contenders = self.contenders(needs, self.heavy_users(needs), now_ms)
         held, hold_ends_ms = self._held(now_ms)
         running_tokens = sum(request.num_tokens for request in self._batch.requests())
         if choice := self.policy.choose(contenders, self.room(usable), held, running_tokens):
             return choice.request_id
         self.wake_at_ms = min(hold_ends_ms, now_ms + self.policy.next_change_ms(contenders))
         return None
+
+    def on_queued(self, request: Request) -> None:
+        pace, has_output = self.paces.of(request), bool(request.num_output_tokens)
+        user, due_ms = user_of(request.session_id), self.paces.due_ms(request)
+        backlog = self._backlogs[self._priority(request)]
+        backlog.add(request, user, pace.since_ms, due_ms, has_output, pace.is_late)
+
+    def on_dequeued(self, request: Request) -> None:
+        backlog = self._backlogs[self._priority(request)]
+        backlog.remove(request)
+        if not backlog:
+            del self._backlogs[self._priority(request)]
 
     def on_admitted(self, request: Request, now_ms: float) -> None:
         self.paces.on_admitted(request)
@@ -65,24 +78,21 @@ class SloGate:
     def forget(self, request_id: str) -> None:
         self.paces.forget(request_id)
 
-    def needs(self, waiting: Collection[Request], now_ms: float) -> dict[Request, int]:
+    def needs(self, waiting: Sequence[Request], now_ms: float) -> dict[Request, int]:
         """The requests that a decision inspects, and the blocks that each would take."""
         if len(waiting) > FRONTIER:
-            paces, half = self.paces, FRONTIER // 2
-            in_time = (
-                r
-                for r in waiting
-                if (not paces.of(r).is_late if r.num_output_tokens else paces.due_ms(r) >= now_ms)
-            )
-            waiting = [
-                *nsmallest(half, waiting, key=lambda r: min(paces.of(r).since_ms, paces.due_ms(r))),
-                *nsmallest(half, in_time, key=paces.due_ms),
-            ]
+            backlog = self._backlogs[self._priority(waiting[0])]
+            waiting = backlog.most_pressing(FRONTIER // 2, now_ms)
         return {request: self._frontier.num_blocks_needed(request) for request in waiting}
 
-    def heavy_users(self, waiting: Iterable[Request]) -> set[str]:
-        requests = chain(waiting, self._batch.requests()) if self._settings.fair_users else ()
-        return heavy_users(user_of(request.session_id) for request in requests)
+    def heavy_users(self, inspected: Collection[Request]) -> set[str]:
+        """Among the users of these waiting requests and of the running ones."""
+        if not self._settings.fair_users:
+            return set()
+        return self._backlogs[self._priority(next(iter(inspected)))].users.heavy(
+            among=(user_of(request.session_id) for request in inspected),
+            running=(user_of(request.session_id) for request in self._batch.requests()),
+        )
 
     def contenders(
         self, needs: dict[Request, int], heavy: set[str], now_ms: float
@@ -113,6 +123,9 @@ class SloGate:
             return Room(usable)
         lengths = [r.num_tokens for r in self._batch.requests() if r is not without]
         return Room(usable, spare_context(costs, lengths, settings.slo_tbt_ms))
+
+    def _priority(self, request: Request) -> int:
+        return int(request.priority) if self._batch.by_priority else 0
 
     def _held(self, now_ms: float) -> tuple[Room, float]:
         """The room that sessions in their first moments of a tool call will want back, and when

@@ -35,7 +35,8 @@ SEAMS: dict[str, dict[str, str]] = {
         "coda.engine.tiers.stack": "Tiers",
         f"{_CONNECTOR}.offloading.scheduler:OffloadingConnectorScheduler": "manager access_mode "
         "_chunks_being_loaded",
-        f"{_OFFLOAD}.tiering.manager:TieringOffloadingManager": "primary_tier secondary_tiers",
+        f"{_OFFLOAD}.tiering.manager:TieringOffloadingManager": "primary_tier secondary_tiers "
+        "_req_state _flush_pending_cascades _cascade_existing_chunks_to_request_level_tiers",
         f"{_OFFLOAD}.cpu.policies.lru:LRUCachePolicy": "_evictable _iter_evictable _update_recency",
         f"{_OFFLOAD}.cpu.shared_offload_region:SharedOffloadRegion": "mmap_path num_chunks",
     },

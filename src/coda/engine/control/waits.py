@@ -91,7 +91,7 @@ class Waits:
         admitted = []
         for account in self._find(new.req_id for new in output.scheduled_new_reqs):
             admitted += self._admit(account, "prefill")
-        for account in self._find(request.request_id for request in scheduler.deferred_waiting):
+        for account in self._find(request.request_id for request in self._deferred()):
             if account.request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
                 admitted += self._admit(account, "loading")
             else:
@@ -113,6 +113,16 @@ class Waits:
         self._reported_ms = self._now_ms
         current = [self._describe(a) for a in islice(self._accounts.values(), MAX_REPORTED)]
         return [*(wait for _, wait in self._ended), *current]
+
+    def _deferred(self) -> Iterable[Request]:
+        """Each request with a grammar is deferred from its arrival, so there can be thousands.
+        Then only those are looked at that hold blocks or that are near the head of the queue.
+        """
+        scheduler, deferred = self._scheduler, self._scheduler.deferred_waiting
+        if len(deferred) > MAX_REPORTED:
+            near = (*scheduler.kv_holding_waiting, *islice(scheduler.waiting, MAX_REPORTED))
+            return [request for request in near if request in deferred]
+        return list(deferred)
 
     def _find(self, request_ids: Iterable[str]) -> list[_Account]:
         return [account for key in request_ids if (account := self._accounts.get(key))]

@@ -21,14 +21,15 @@ class Sessions:
         self.now_ms, self.guard = now_ms, guard
         self._predictor = IdlePredictor()
         self.switch(reclaim)
-        self._sessions: dict[tuple[bool, str], Session] = {}  # (Is named, key); by `since_ms`.
-        self._by_request: dict[str, tuple[bool, str]] = {}
+        self._named: dict[str, Session] = {}  # By key, least recently active first.
+        self._idle: dict[Session, str | None] = {}  # With their keys, longest idle first.
+        self._by_request: dict[str, tuple[str | None, Session]] = {}
         self._sizes: dict[Session, int] = {}
         self._num_hashes = 0
         self._last_finished: tuple[str | None, Session | None] = None, None
 
     def __len__(self) -> int:
-        return len(self._sessions)
+        return len(self._sizes)
 
     def switch(self, reclaim: Reclaim) -> None:
         """The tiers must ask to `track` again."""
@@ -45,8 +46,8 @@ class Sessions:
         return self._ownerships[-1]
 
     def of(self, request_id: str) -> Session | None:
-        name = self._by_request.get(request_id)
-        return self._sessions[name] if name else None
+        found = self._by_request.get(request_id)
+        return found[1] if found else None
 
     def owner_of(self, request_id: str) -> Session | None:
         """Also for the request that has just finished: freeing it caches its last Mamba state."""
@@ -55,14 +56,14 @@ class Sessions:
 
     def named(self) -> Iterator[tuple[str, Session]]:
         """Most recently active first."""
-        return ((key, s) for (is_named, key), s in reversed(self._sessions.items()) if is_named)
+        return reversed(self._named.items())
 
     def idle_since(self, time_ms: float) -> Iterator[Session]:
         """The named sessions that went idle after that time."""
-        for (is_named, _), session in reversed(self._sessions.items()):
+        for session, key in reversed(self._idle.items()):
             if session.since_ms <= time_ms:
                 return
-            if is_named and session.is_idle:
+            if key:
                 yield session
 
     def arrive(
@@ -72,9 +73,10 @@ class Sessions:
 
         Returns the context that this one replaces, and how many hashes the two share.
         """
-        now_ms, name = self.now_ms(), (bool(key), key or request_id)
-        session = self._sessions.pop(name) if name in self._sessions else Session(now_ms)
-        self._sessions[name] = session
+        now_ms, session = self.now_ms(), Session(self.now_ms())
+        if key:
+            session = self._named[key] = self._named.pop(key, session)
+            self._idle.pop(session, None)
         # Requests that overlap in time are branches, and replace nothing.
         previous = session.block_hashes if session.is_idle else ()
         shared = bisect_left(
@@ -89,7 +91,7 @@ class Sessions:
             self._predictor.observe(session.tools, max(0.0, now_ms - session.since_ms))
         session.since_ms, session.block_hashes, session.tools = now_ms, block_hashes, None
         session.waiting.add(request_id)
-        self._by_request[request_id] = name
+        self._by_request[request_id] = key, session
         self._bound(session)
         return previous, shared
 
@@ -104,28 +106,31 @@ class Sessions:
             session.waiting.add(request_id)
 
     def finish(self, request_id: str) -> None:
-        if name := self._by_request.pop(request_id, None):
-            session = self._sessions[name] = self._sessions.pop(name)
+        if request_id in self._by_request:
+            key, session = self._by_request.pop(request_id)
+            if key:
+                self._named[key] = self._named.pop(key)
             session.waiting.discard(request_id)
             session.running.discard(request_id)
             session.since_ms = self.now_ms()
+            if session.is_idle:
+                self._idle[session] = key
             self._last_finished = request_id, session
             self._bound(session)
 
     def end_round(self, key: str, tools: Sequence[str]) -> None:
         """A report that the next request has overtaken is dropped."""
-        session = self._sessions.get((True, key))
+        session = self._named.get(key)
         if session is not None and session.is_idle:
             session.tools = tuple(tools)
 
     def _bound(self, changed: Session) -> None:
         self._num_hashes += len(changed.block_hashes) - self._sizes.get(changed, 0)
         self._sizes[changed] = len(changed.block_hashes)
-        while len(self._sessions) > MAX_SESSIONS or self._num_hashes > MAX_BLOCK_HASHES:
-            name = next((name for name, s in self._sessions.items() if s.is_idle), None)
-            if name is None:
-                break
-            session = self._sessions.pop(name)
+        while self._idle and (len(self) > MAX_SESSIONS or self._num_hashes > MAX_BLOCK_HASHES):
+            session = next(iter(self._idle))
+            if key := self._idle.pop(session):
+                del self._named[key]
             if session is self._last_finished[1]:
                 self._last_finished = None, None
             self._num_hashes -= self._sizes.pop(session)

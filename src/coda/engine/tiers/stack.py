@@ -9,6 +9,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
 
+from coda.engine.compat import cascades
 from coda.engine.kv.adapters import Adapters
 from coda.engine.kv.layout import key_suffix
 from coda.engine.tiers.disk import DiskStore
@@ -29,6 +30,7 @@ class Tiers:
     def __init__(self, connector: OffloadingConnector) -> None:
         self._offloading = connector.scheduler
         manager = self._offloading.manager
+        cascades.flush_only_when_pending(manager)
         self.dram: DramOrder = manager.primary_tier._policy
         self._region = manager.primary_tier._mmap_region
         tiers = manager.secondary_tiers

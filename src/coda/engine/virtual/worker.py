@@ -55,12 +55,19 @@ class VirtualWorker:
     """Steps in which only tokens are appended bypass the scheduler, unless `skip` is off."""
 
     def __init__(
-        self, setup: Setup, policy: Policy, host: Host, *, skip: bool = True, is_async: bool = False
+        self,
+        setup: Setup,
+        policy: Policy,
+        host: Host,
+        *,
+        skip: bool = True,
+        is_async: bool = False,
+        by_priority: bool = False,
     ) -> None:
         self._setup, self._clock, self._skip = setup, host.clock, skip
         self.timer = StepTimer(setup, policy.attention)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
-        self.scheduler = _scheduler(setup, policy, host, self._wake, is_async)
+        self.scheduler = _scheduler(setup, policy, host, self._wake, is_async, by_priority)
         self._telemetry = Telemetry(self.scheduler)
         self._jobs: dict[str, Job] = {}
         self._inbox: list[Callable[[], object]] = []
@@ -237,10 +244,16 @@ class VirtualWorker:
 
 
 def _scheduler(
-    setup: Setup, policy: Policy, host: Host, wake: Callable[[], None], is_async: bool
+    setup: Setup,
+    policy: Policy,
+    host: Host,
+    wake: Callable[[], None],
+    is_async: bool,
+    by_priority: bool,
 ) -> CodaScheduler:
     config, kv_config = engine_config(setup.capacity, policy)
     config.scheduler_config.async_scheduling = is_async
+    config.scheduler_config.policy = "priority" if by_priority else "fcfs"
     base: Any = CodaAsyncScheduler if is_async else CodaScheduler
 
     class Virtual(base):
