@@ -20,6 +20,7 @@ COSTS = StateCosts(
     restore=Curve((1,), (0.05,)),
     load=Curve((1,), (0.2,)),
 )
+DECODE = DecodeCosts(Curve((1, 64), (10, 20)), 0, 0)
 
 
 def context(name, num_blocks, prefix=()):
@@ -38,6 +39,7 @@ class Rig:
         slots=64,
         is_async=False,
         costs=COSTS,
+        decode=DECODE,
         batch_tokens=2048,
         by_priority=False,
         **switches,
@@ -53,7 +55,6 @@ class Rig:
             max_num_batched_tokens=batch_tokens,
             max_num_seqs=slots,
         )
-        decode = DecodeCosts(Curve((1, 64), (10, 20)), 0, 0)
         setup = Setup(name="rig", is_estimate=True, capacity=capacity, state=costs, decode=decode)
         self.clock = Clock()
         self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))

@@ -68,9 +68,8 @@ def test_a_late_request_leaves_headroom_until_it_is_overdue(headroom):
     ids=["bound", "off", "loose", "out of reach"],
 )
 def test_no_more_context_is_admitted_than_decodes_within_the_slo(switches, most_at_once):
-    rig, most = Rig("coda", gpu=200, costs=FAST, **switches), 0
-    gate = rig.scheduler.gate
-    gate._batch = gate._batch._replace(costs=DecodeCosts(Curve((1, 64), (10, 20)), 0.03, 0))
+    decode = DecodeCosts(Curve((1, 64), (10, 20)), 0.03, 0)
+    rig, most = Rig("coda", gpu=200, costs=FAST, decode=decode, **switches), 0
     for name in "abcd":
         rig.add(name, context(name, 32), output=20)  # 31 ms of each step.
     while len(rig.ended) < 4:

@@ -44,6 +44,7 @@ from coda.engine.log import logger
 from coda.engine.tiers.stack import Tiers
 from coda.errors import UserError
 from coda.policy.admission import FRONTIER
+from coda.policy.steps import TokensPerStep
 from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
 from coda.wire import session_of
 
@@ -87,6 +88,7 @@ class CodaScheduler(Scheduler):
         self.counters: Counter[str] = Counter()
         self.sessions = Sessions(Reclaim.LRU, self.now_ms, self.guard)
         self._paused: Request | None = None  # In this step.
+        self.tokens_per_step = TokensPerStep(self.num_spec_tokens)
         self._tried: list[Request] = []  # In this step.
         self._by_priority = self.policy is SchedulingPolicy.PRIORITY
         queue = WaitingQueue(self._by_priority, self._on_queued, self._on_dequeued)
@@ -118,6 +120,7 @@ class CodaScheduler(Scheduler):
                     lambda: chain(self.running, self.kv_holding_waiting),
                     self.hash_block_size,
                     self._by_priority,
+                    self.tokens_per_step,
                 )
         self.follow(settings.policy, observe=settings.observe)
 
@@ -178,6 +181,11 @@ class CodaScheduler(Scheduler):
         if self.waits:
             self._explain(self.waits.end_step, output)
         return output
+
+    def update_from_output(self, step: SchedulerOutput, output: Any) -> Any:
+        with self.guard:
+            self.tokens_per_step.observe(output.sampled_token_ids or ())
+        return super().update_from_output(step, output)
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
         was_reset: bool = super().reset_prefix_cache(*args, **kwargs)

@@ -54,13 +54,14 @@ class Contender(NamedTuple):
         return self.num_blocks <= room.blocks and self.num_tokens <= room.tokens
 
 
-def spare_context(costs: DecodeCosts, lengths: Sequence[int], slo_tbt_ms: float) -> float:
+def spare_context(costs: DecodeCosts, lengths: Sequence[int], allowed_ms: float) -> float:
     """The longest context that could join `lengths` with a step still inside the SLO.
 
+    `allowed_ms` is the time that the SLO allows for the tokens that one step gives a request.
     There is no bound where a step's fixed cost takes over half of that time: holding requests back
     would then cost more output than the SLO is worth, or could not meet it at all.
     """
-    step_ms = STEP_SHARE * slo_tbt_ms
+    step_ms = STEP_SHARE * allowed_ms
     if not (lengths and costs.ms_per_context_token) or costs.rows(len(lengths)) > step_ms / 2:
         return inf
     spare_ms = step_ms - costs.rows(len(lengths) + 1) - costs.launch_ms(lengths)

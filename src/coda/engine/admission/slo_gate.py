@@ -14,6 +14,7 @@ from coda.engine.kv.sessions import Sessions
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
+from coda.policy.steps import TokensPerStep
 from coda.settings import Policy
 from coda.wire import user_of
 
@@ -26,6 +27,7 @@ class Batch(NamedTuple):
     requests: Callable[[], Iterable[Request]]
     tokens_per_hash: int
     by_priority: bool
+    tokens_per_step: TokensPerStep
 
 
 class SloGate:
@@ -122,7 +124,8 @@ class SloGate:
         if not (costs and settings.bound_step):
             return Room(usable)
         lengths = [r.num_tokens for r in self._batch.requests() if r is not without]
-        return Room(usable, spare_context(costs, lengths, settings.slo_tbt_ms))
+        allowed_ms = settings.slo_tbt_ms * self._batch.tokens_per_step.mean
+        return Room(usable, spare_context(costs, lengths, allowed_ms))
 
     def _priority(self, request: Request) -> int:
         return int(request.priority) if self._batch.by_priority else 0
