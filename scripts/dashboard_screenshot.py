@@ -20,7 +20,6 @@ from playwright.async_api import async_playwright
 
 from coda import wire
 from coda.bench.workload import Load, Workload
-from coda.engine.control.waits import Waits
 from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
@@ -43,13 +42,13 @@ TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
 class Worker:
     def __init__(self, preset: str, host: Host, jobs: dict[str, Job]) -> None:
-        self.engine, self.host, self.jobs = VirtualWorker(SETUP, PRESETS[preset], host), host, jobs
-        self.engine.scheduler.waits = Waits(self.engine.scheduler)
-        self.engine.scheduler.preset_name = preset
+        self.engine = VirtualWorker(SETUP, PRESETS[preset], host, without=())
+        self.host, self.jobs = host, jobs
+        self.engine.scheduler.coda.preset_name = preset
 
     def snapshot(self) -> wire.Snapshot:
         """The simulator's GPU blocks and disk have no real bytes to report."""
-        snapshot, disk = self.engine._telemetry.full_snapshot(), self.host.disk
+        snapshot, disk = self.engine.telemetry.full_snapshot(), self.host.disk
         size, share = SETUP.capacity.gpu_bytes, self.engine.scheduler.get_kv_cache_usage()
         snapshot.tiers["gpu"] = wire.TierUsage(int(share * size), size)
         snapshot.tiers["disk"] = wire.TierUsage(

@@ -55,10 +55,13 @@ def test_the_flags_add_coda_and_on_an_untested_vllm_leave_it_stock(
         killed.with_suffix(suffix).touch()
     with engine_of(tiny_model, *flags) as engine:
         scheduler = scheduler_of(engine)
-        assert (scheduler.preset, scheduler.tiers.disk.max_bytes_per_day) == (PRESETS["coda"], 1e9)
+        assert (scheduler.coda.policy, scheduler.coda.tiers.disk.max_bytes_per_day) == (
+            PRESETS["coda"],
+            1e9,
+        )
         assert not killed.with_suffix(".mmap").exists()
         shared_memory.sweep()
-        assert scheduler.tiers.dram.slots.path.exists()
+        assert scheduler.coda.tiers.dram.slots.path.exists()
         expected = token_ids(run(engine, [prompt]))
         forget(engine)
         [restored] = run(engine, [prompt])

@@ -29,7 +29,6 @@ class Crowd:
     """One worker that explains its waits, as a live one does, and its waiting sessions."""
 
     def __init__(self, preset, num_tokens, *, by_priority=False, with_grammars=False):
-        from coda.engine.control.waits import Waits
         from coda.engine.virtual.clock import Clock
         from coda.engine.virtual.tiers import Host, VirtualDisk
         from coda.engine.virtual.worker import VirtualWorker
@@ -46,10 +45,9 @@ class Crowd:
         self._num_tokens, self._with_grammars = num_tokens, with_grammars
         setup, host = replace(setup, capacity=capacity), Host(self.clock, VirtualDisk(0))
         self.worker = VirtualWorker(
-            setup, PRESETS[preset], host, skip=False, by_priority=by_priority
+            setup, PRESETS[preset], host, skip=False, by_priority=by_priority, without=()
         )
         self.scheduler = self.worker.scheduler
-        self.scheduler.waits = Waits(self.scheduler)
         self.num_running = capacity.gpu_bytes // capacity.kv_bytes_per_token // num_tokens
 
     def fill(self, num_waiting):
@@ -63,7 +61,7 @@ class Crowd:
         while len(steps_ms) < num_steps:
             self.clock.run_until(self.clock.now_ms + 1000)
             between()
-        assert self.scheduler.guard.is_sound
+        assert self.scheduler.coda.guard.is_sound
 
     def _send(self, session):
         from coda.engine.virtual.worker import Job
@@ -100,10 +98,8 @@ def contexts():
     rows = []
     for preset in ("vllm", "vllm-cache-aware", "paper", "coda"):
         crowd = Crowd(preset, 100_000)
-        steps, decisions, preparations = (
-            timed(crowd.scheduler, name)
-            for name in ("schedule", "_next_waiting_queue", "_start_step")
-        )
+        steps, coda = timed(crowd.scheduler, "schedule"), crowd.scheduler.coda
+        decisions, preparations = timed(coda, "choose"), timed(coda, "before_step")
         crowd.fill(64)
         crowd.run(steps, 4000)
         added_ms = (sum(decisions) + sum(preparations)) / len(steps)
@@ -120,8 +116,8 @@ def queue_costs(num_waiting, preset, **conditions):
     gc.collect()
     gc.freeze()  # Otherwise a collection that walks all the prompts falls into some step.
     steps, arrivals = timed(crowd.scheduler, "schedule"), timed(crowd.scheduler, "add_request")
-    snapshots = timed(crowd.worker._telemetry, "full_snapshot")
-    crowd.run(steps, 500, crowd.worker._telemetry.full_snapshot)
+    snapshots = timed(crowd.worker.telemetry, "full_snapshot")
+    crowd.run(steps, 500, crowd.worker.telemetry.full_snapshot)
     assert len(crowd.scheduler.waiting) >= num_waiting - crowd.num_running
     gc.unfreeze()
     return mean(steps), mean(arrivals), mean(snapshots)

@@ -128,12 +128,12 @@ def _residents(simulation):
     for scheduler in (worker.engine.scheduler for worker in simulation.workers):
         own = simulation.workload.system_tokens // scheduler.block_size
         cached = scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block
-        for name, session in scheduler.sessions.named():
-            for key in scheduler.tiers.keys(session.block_hashes[own : own + 1]):
+        for name, session in scheduler.coda.sessions.named():
+            for key in scheduler.coda.tiers.keys(session.block_hashes[own : own + 1]):
                 for tier, holds in (
                     ("gpu", cached.get_one_block(key) is not None),
-                    ("dram", key in scheduler.tiers.dram.chunks),
-                    ("disk", key in scheduler.tiers.disk.store),
+                    ("dram", key in scheduler.coda.tiers.dram.chunks),
+                    ("disk", key in scheduler.coda.tiers.disk.store),
                 ):
                     if holds:
                         residents[tier].add(name)

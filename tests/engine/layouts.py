@@ -186,7 +186,7 @@ class ModelRig(Rig):
         )
         super().__init__(preset, **more)
 
-    def _worker(self, setup, policy, is_async):
+    def _worker(self, setup, policy, is_async, **options):
         config, kv_config = self._configs(policy, is_async)
         block_size, hash_block_size = kv_utils.resolve_kv_cache_block_sizes(kv_config, config)
         kv_config.hash_block_size = hash_block_size
@@ -197,7 +197,7 @@ class ModelRig(Rig):
 
         def sized(base):
             return type(
-                base.__name__, (base,), {"__init__": lambda s, **k: base.__init__(s, **k | sizes)}
+                base.__name__, (base,), {"__init__": lambda *a, **k: base.__init__(*a, **k | sizes)}
             )
 
         with patch.multiple(
@@ -206,7 +206,7 @@ class ModelRig(Rig):
             CodaScheduler=sized(virtual.CodaScheduler),
             CodaAsyncScheduler=sized(virtual.CodaAsyncScheduler),
         ):
-            worker = _Worker(setup, policy, self.host, is_async=is_async)
+            worker = _Worker(setup, policy, self.host, is_async=is_async, **options)
         worker.rng = random.Random(0)
         self.host.disk.max_bytes = self._sizes[2] * self.one_request * self.host.disk.chunk_bytes
         return worker
@@ -247,4 +247,4 @@ class ModelRig(Rig):
         super().run_until(condition, max_steps)
 
     def locate(self, hashes):
-        return self.scheduler.residency.locate(hashes, len(hashes) * BLOCK, Prefix())
+        return self.scheduler.coda.residency.locate(hashes, len(hashes) * BLOCK, Prefix())

@@ -42,6 +42,7 @@ class Rig:
         decode=DECODE,
         batch_tokens=2048,
         by_priority=False,
+        without=("waits",),
         **switches,
     ):
         """Sizes are in usable blocks."""
@@ -59,18 +60,17 @@ class Rig:
         self.clock = Clock()
         self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))
         policy = replace(PRESETS[preset], **switches)
-        self._by_priority = by_priority
-        self.worker = self._worker(setup, policy, is_async)
+        self.worker = self._worker(
+            setup, policy, is_async, by_priority=by_priority, without=without
+        )
         self.worker._is_looping = True  # The test is the loop.
-        self.scheduler = self.worker.scheduler
+        self.scheduler, self.coda = self.worker.scheduler, self.worker.coda
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.admitted, self.ended, self.jobs = [], [], {}
         self._depth, self._in_flight, self._serial = 1 + is_async, deque(), count()
 
-    def _worker(self, setup, policy, is_async):
-        return VirtualWorker(
-            setup, policy, self.host, is_async=is_async, by_priority=self._by_priority
-        )
+    def _worker(self, setup, policy, is_async, **options):
+        return VirtualWorker(setup, policy, self.host, is_async=is_async, **options)
 
     def add(self, name, hashes, *, output=1, session=None):
         """The prompt is `hashes` and one more token."""
@@ -112,7 +112,7 @@ class Rig:
         self.run_until(lambda: not self.scheduler.has_requests())
         while self._in_flight:
             self.worker.end_step(*self._in_flight.popleft())
-        assert self.scheduler.guard.is_sound
+        assert self.coda.guard.is_sound
 
     def play(self, session, hashes, tools=None):
         """One whole round, which leaves `hashes` cached."""
@@ -121,17 +121,17 @@ class Rig:
         self.drain()
         self.admitted.remove(name)
         if tools is not None:
-            self.scheduler.sessions.end_round(session, tools)
+            self.coda.sessions.end_round(session, tools)
 
     def on_gpu(self, hashes):
         return sum(self.pool.get_cached_block(h, [0]) is not None for h in hashes)
 
     def in_dram(self, hashes):
-        tiers = self.scheduler.tiers
+        tiers = self.coda.tiers
         return sum(key in tiers.dram.chunks for key in tiers.keys(hashes))
 
     def on_disk(self, hashes):
-        return sum(key in self.host.disk for key in self.scheduler.tiers.keys(hashes))
+        return sum(key in self.host.disk for key in self.coda.tiers.keys(hashes))
 
     def forget(self, *, dram=False):
         assert self.scheduler.reset_prefix_cache(False, dram)

@@ -70,7 +70,7 @@ def test_figure_7_admits_gpu_then_dram_then_disk_then_recompute(rig):
     rig.run_until(lambda: "dram" in rig.admitted)
     assert rig.admitted == ["gpu", "dram"]
     waiting = [rig.scheduler.requests[name] for name in ("disk", "none")]
-    costs = rig.scheduler.frontier.candidates(waiting, rig.clock.now_ms)
+    costs = rig.coda.frontier.candidates(waiting, rig.clock.now_ms)
     assert costs["disk"].cost_ms < costs["none"].cost_ms
     rig.drain()
     for tier in held:
@@ -125,9 +125,9 @@ def test_restores_already_queued_add_to_the_cost(rig):
         rig.play(name, context(name, 40))
     rig.forget()
     rig.add("a", context("a", 40))
-    idle_ms = rig.scheduler.frontier.cost()(40 * BLOCK + 1, Prefix(dram=40 * BLOCK))
+    idle_ms = rig.coda.frontier.cost()(40 * BLOCK + 1, Prefix(dram=40 * BLOCK))
     rig.step()
-    busy_ms = rig.scheduler.frontier.cost()(40 * BLOCK + 1, Prefix(dram=40 * BLOCK))
+    busy_ms = rig.coda.frontier.cost()(40 * BLOCK + 1, Prefix(dram=40 * BLOCK))
     assert (idle_ms, busy_ms) == pytest.approx((65, 65 + 64))
 
 
@@ -203,8 +203,8 @@ def cache_state(rig):
             for group in scheduler.kv_cache_manager.coordinator.single_type_managers
         ],
     ]
-    if scheduler.tiers:
-        dram, manager = scheduler.tiers.dram, scheduler.connector.scheduler.manager
+    if scheduler.coda.tiers:
+        dram, manager = scheduler.coda.tiers.dram, scheduler.connector.scheduler.manager
         state += (
             [(key, chunk.ref_cnt) for key, chunk in dram.chunks.items()],
             list(dram._iter_evictable()),
@@ -229,7 +229,7 @@ def random_rounds(rig, seed, num_steps, arrivals=0.4, num_sessions=12, max_outpu
             output = rng.randrange(1, max_output)
             rig.add(name, contexts[session], output=output, session=str(session))
         if rng.random() < 0.3:
-            rig.scheduler.sessions.end_round(str(session), rng.choice([["Bash"], ["Read"], []]))
+            rig.coda.sessions.end_round(str(session), rng.choice([["Bash"], ["Read"], []]))
         yield
         rig.step()
 
@@ -237,11 +237,11 @@ def random_rounds(rig, seed, num_steps, arrivals=0.4, num_sessions=12, max_outpu
 @pytest.mark.parametrize("preset", ["paper", "cachewise", "coda"])
 def test_probing_changes_nothing_and_agrees_with_vllm(rig, preset):
     rig, tiers_seen = rig(preset, gpu=64, dram=96, disk=200), set()
-    manager, frontier = rig.scheduler.kv_cache_manager, rig.scheduler.frontier
+    manager, frontier = rig.scheduler.kv_cache_manager, rig.coda.frontier
     for _ in random_rounds(rig, seed=1, num_steps=800):
         before, waiting = cache_state(rig), list(rig.scheduler.waiting)
         frontier.candidates(waiting, rig.clock.now_ms)
-        rig.worker._telemetry.snapshot()
+        rig.worker.telemetry.snapshot()
         for request in waiting:
             prefix = frontier.prefix(request)
             tiers_seen.update(tier for tier, size in prefix._asdict().items() if size)

@@ -78,7 +78,7 @@ def test_only_the_administrators_key_switches(serve):
     url, scheduler = serve(worker="worker")
     for key in ("", "Bearer worker", "Bearer admi", "admin"):
         assert call(url + wire.POLICY_PATH, {"preset": "vllm"}, Authorization=key)[0] == 401
-    assert scheduler.preset_name == "coda"
+    assert scheduler.coda.preset_name == "coda"
     assert call(url + wire.POLICY_PATH, {"preset": "vllm"}, **ADMIN)[0] == 200
     assert call(url + wire.SNAPSHOT_PATH, **ADMIN)[0] == 401
 
@@ -96,7 +96,7 @@ def test_a_switch_that_cannot_be_obeyed_is_refused_and_changes_nothing(serve):
         assert call(url + wire.POLICY_PATH, body, **ADMIN)[0] == 400
     with pytest.raises(UserError, match="Unknown policy 'fast'"):
         switch(url, "fast")
-    with scheduler.guard:
+    with scheduler.coda.guard:
         raise RuntimeError("A made-up fault.")
     with pytest.raises(UserError, match="stock vLLM until it restarts"):
         switch(url, "paper")

@@ -26,13 +26,13 @@ HYBRIDS = ["window and full", "five windows and full", "mamba and full", "gated 
 def watch_admissions(rig):
     """Compares what Coda expects of each request with what vLLM then finds and takes."""
     scheduler, manager, tally = rig.scheduler, rig.scheduler.kv_cache_manager, Counter()
-    allocate, frontier = manager.allocate_slots, scheduler.frontier
+    allocate, frontier = manager.allocate_slots, scheduler.coda.frontier
 
     def checked(request, num_new_tokens, **named):
         if request.num_computed_tokens:
             return allocate(request, num_new_tokens, **named)
         prefix, free = frontier.usable_prefix(request), rig.pool.get_num_free_blocks()
-        needed, usable = frontier.num_blocks_needed(request), scheduler._usable_blocks()
+        needed, usable = frontier.num_blocks_needed(request), scheduler.view.usable_blocks()
         blocks = allocate(request, num_new_tokens, **named)
         if blocks is None:
             groups = manager.coordinator.single_type_managers
@@ -65,15 +65,15 @@ def test_probes_agree_with_vllm_and_reclaim_only_reorders(model, preset, tiers, 
         if step % 5:
             continue
         before = cache_state(rig)
-        scheduler.frontier.candidates(scheduler.waiting, rig.clock.now_ms)
-        rig.worker._telemetry.snapshot()
+        scheduler.coda.frontier.candidates(scheduler.waiting, rig.clock.now_ms)
+        rig.worker.telemetry.snapshot()
         for request in scheduler.waiting:
-            scheduler.frontier.num_blocks_needed(request)
+            scheduler.coda.frontier.num_blocks_needed(request)
             on_gpu = rig.locate(request.block_hashes).gpu
             tally["probes"] += 1
             tally["wrong probes"] += on_gpu != manager.get_num_cached_tokens(request)
         assert cache_state(rig) == before
-        assert len(scheduler.reclaim.ownership) <= 2 * len(rig.pool.blocks)
+        assert len(scheduler.coda.eviction.gpu.ownership) <= 2 * len(rig.pool.blocks)
     rig.drain()
     assert len(rig.ended) == len(rig.jobs) > 30
     assert tally["probes"] > 10 and not tally["wrong probes"]
@@ -111,7 +111,7 @@ def test_a_session_is_found_in_each_tier_and_read_up_while_it_waits(model):
     rig, hashes = ModelRig(model, gpu=1.05, dram=4, disk=6, costs=FAST), context("session", 20)
 
     def published():
-        resident = rig.worker._telemetry.snapshot().sessions["session"]
+        resident = rig.worker.telemetry.snapshot().sessions["session"]
         return resident.gpu_tokens, resident.dram_tokens, resident.disk_tokens
 
     rig.play("session", hashes)
@@ -121,12 +121,12 @@ def test_a_session_is_found_in_each_tier_and_read_up_while_it_waits(model):
     rig.forget(dram=True)
     assert published() == (0, 0, 640)
 
-    gate, rig.scheduler.gate.choose = rig.scheduler.gate.choose, lambda *_: None
-    rig.scheduler.gate.start_step = lambda _: setattr(rig.scheduler.gate, "wake_at_ms", 0)
+    gate, rig.coda.gate.choose = rig.coda.gate.choose, lambda *_: None
+    rig.coda.gate.before_step = lambda: setattr(rig.coda.gate, "wake_at_ms", 0)
     rig.add("next", context("session", 22), session="session")
     rig.run_until(lambda: published() == (0, 640, 0), max_steps=200)
     assert not rig.admitted
-    rig.scheduler.gate.choose = gate
+    rig.coda.gate.choose = gate
     rig.drain()
     assert rig.jobs["next"].hit_tokens["restored"] == 640
 
@@ -139,7 +139,7 @@ def test_a_quick_tool_keeps_the_checkpoint_that_it_decoded_past(model, preset, k
         held[name] = context(name, 20)
         rig.add(name, held[name], session=name, output=6 * BLOCK)
         rig.drain()
-        rig.scheduler.sessions.end_round(name, tools)
+        rig.coda.sessions.end_round(name, tools)
     assert [rig.locate(hashes).gpu for hashes in held.values()] == [640, 640]
     for number in range(100):
         rig.add(f"new {number}", context(number, 2), session=str(number))
@@ -154,9 +154,9 @@ def test_a_long_session_owns_only_its_latest_checkpoints(model):
     rig = ModelRig(model, gpu=8, dram=8)
     for size in range(4, 41, 4):
         rig.play("session", context("session", size), QUICK_TOOL)
-    checkpoint = sum(rig.scheduler.layout.windows.values())
-    assert len(rig.scheduler.tiers.dram.chunks) == 40 + 10 * checkpoint
-    for ownership in rig.scheduler.sessions._ownerships:
+    checkpoint = sum(rig.coda.layout.windows.values())
+    assert len(rig.coda.tiers.dram.chunks) == 40 + 10 * checkpoint
+    for ownership in rig.coda.sessions._ownerships:
         assert len(ownership._owner) == 40 + 2 * checkpoint
 
 
@@ -164,7 +164,7 @@ def test_dense_blocks_past_the_last_checkpoint_are_no_prefix_and_are_not_searche
     rig = ModelRig("window and full", gpu=3, max_blocks=1000)
     rig.play("a", context("a", 100))
     rig.play("a", context("a", 900))
-    hashes, residency = context("fork", 900, context("a", 800)), rig.scheduler.residency
+    hashes, residency = context("fork", 900, context("a", 800)), rig.coda.residency
     find, lookups, prefix = residency._find, [], Prefix()
     residency._find = lambda key: lookups.append(key) or find(key)
     for _ in range(200):
@@ -180,7 +180,7 @@ def test_dense_blocks_past_the_last_checkpoint_are_no_prefix_and_are_not_searche
 
 
 def test_a_restore_is_priced_by_the_dense_groups_and_one_checkpoint():
-    tiers = ModelRig("five windows and full", dram=2).scheduler.tiers
+    tiers = ModelRig("five windows and full", dram=2).scheduler.coda.tiers
     assert tiers.num_bytes(40 * BLOCK) == (40 + 5 * 3) * tiers.chunk_bytes
     assert tiers.num_bytes(tiers.dram_tokens) == tiers.dram_bytes
 

@@ -46,7 +46,7 @@ def test_output_equals_transformers_across_eviction_and_restore(serve, tmp_path,
     reference = tiny_architectures.write(name, tmp_path / "model")
     with serve() as engine:
         scheduler = scheduler_of(engine)
-        assert scheduler.gate and not scheduler.layout.is_plain
+        assert scheduler.coda.gate and not scheduler.coda.layout.is_plain
         assert is_greedy(reference, PROMPT, from_each_tier(engine))
 
         # Six sessions, of which the GPU holds two or three.
@@ -58,14 +58,14 @@ def test_output_equals_transformers_across_eviction_and_restore(serve, tmp_path,
             reused = sum(output.num_cached_tokens for output in outputs) / sum(map(len, prompts))
             prompts = [p + a + tokens(30, round_) for p, a in zip(prompts, answers, strict=True)]
         assert reused > 0.6
-        assert scheduler.guard.is_sound
+        assert scheduler.coda.guard.is_sound
 
 
 def test_fp8_kv_is_restored_to_the_same_output_in_a_quarter_of_the_bytes(serve, tmp_path):
     tiny_architectures.write("full", tmp_path / "model")
     with serve("--kv-cache-dtype=fp8") as engine:
         assert (
-            scheduler_of(engine).tiers.bytes_per_token == 2 * 2 * 2 * 32
+            scheduler_of(engine).coda.tiers.bytes_per_token == 2 * 2 * 2 * 32
         )  # Layers, K and V, heads.
         answer = from_each_tier(engine)
         assert ask(engine, tokens(128, "another") + PROMPT[128:])[0] != answer

@@ -82,7 +82,7 @@ def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tm
             outputs = run(engine, prompts, params)
             answers = zip(token_ids(outputs), expected, strict=True)
             assert [answer[: len(known)] for answer, known in answers] == expected
-        assert scheduler_of(engine).guard.is_sound
+        assert scheduler_of(engine).coda.guard.is_sound
     assert sum(output.num_cached_tokens for output in outputs) > 0.6 * sum(map(len, prompts))
 
 
@@ -99,7 +99,7 @@ def test_a_pause_changes_no_output(start_engine, tiny_model):
         start_engine(tiny_model, *tiny_flags(1024), policy=policy, dram=16 * MIB) as engine,
         patch.object(Decoder, "is_cheap", lambda *_: True),
     ):
-        counters = scheduler_of(engine).counters
+        counters = scheduler_of(engine).coda.counters
         alone = [run(engine, [p], own)[0] for p, own in zip(prompts, params, strict=True)]
         forget(engine, dram=True)
         assert not counters["pauses"]
@@ -128,7 +128,7 @@ class TestDiskTier:
         forget(engine, dram=True)
         run(engine, [self.PROMPT])
         forget(engine, dram=True)
-        scheduler_of(engine).tiers.disk.store._logged_at.clear()
+        scheduler_of(engine).coda.tiers.disk.store._logged_at.clear()
 
         def again(**kwargs):
             [output] = run(engine, [self.PROMPT], **kwargs)
@@ -196,7 +196,7 @@ def test_chunks_of_several_blocks_are_restored_right(start_engine, tmp_path):
     flags = "--block-size=32", f"--kv-cache-memory-bytes={48 * MIB}", "--max-num-seqs=4"
     prompt = tokens(800, "chunks")
     with start_engine(model, *flags, dram=8 * MIB) as engine:
-        assert scheduler_of(engine).tiers.chunk_tokens == 256
+        assert scheduler_of(engine).coda.tiers.chunk_tokens == 256
         expected = token_ids(run(engine, [prompt]))
         forget(engine)
         run(engine, [prompt[:100]])  # Three blocks on the GPU: the restore starts inside a chunk.

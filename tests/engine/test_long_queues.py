@@ -8,7 +8,6 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy, create_request_qu
 from vllm.v1.request import RequestStatus
 
 from coda.engine.admission.queue import WaitingQueue
-from coda.engine.control.waits import Waits
 from coda.engine.kv import sessions
 from coda.policy.admission import FRONTIER
 from coda.policy.slo_first import MAX_PATIENCE_MS
@@ -45,8 +44,7 @@ def test_steps_arrivals_and_snapshots_do_no_more_work_on_a_longer_queue(
     monkeypatch.setattr(sessions, "MAX_BLOCK_HASHES", 100)  # Each arrival looks for one to forget.
 
     def work(num_waiting):
-        rig = Rig(preset, dram=64, costs=FAST, by_priority=by_priority)
-        rig.scheduler.waits = Waits(rig.scheduler)
+        rig = Rig(preset, dram=64, costs=FAST, by_priority=by_priority, without=())
 
         def add():
             n = len(rig.jobs)
@@ -56,9 +54,9 @@ def test_steps_arrivals_and_snapshots_do_no_more_work_on_a_longer_queue(
             add()
         rig.scheduler.deferred_waiting.update(rig.scheduler.waiting)  # As those with a grammar are.
         rig.step()
-        actions = (rig.step, add, rig.worker._telemetry.full_snapshot)
+        actions = (rig.step, add, rig.worker.telemetry.full_snapshot)
         lines = [[num_lines_run(action) for action in actions] for _ in range(8)]
-        assert rig.ended and rig.scheduler.guard.is_sound
+        assert rig.ended and rig.coda.guard.is_sound
         return [sum(each) for each in zip(*lines, strict=True)]
 
     for short, long in zip(work(300), work(2000), strict=True):

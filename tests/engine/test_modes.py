@@ -11,14 +11,15 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.structured_output import StructuredOutputManager
 
 from coda import wire
+from coda.engine.admission.admitter import Observer
 from coda.engine.admission.frontier import Frontier
-from coda.engine.admission.observer import Observer
 from coda.engine.admission.pauser import Pauser
 from coda.engine.admission.prefetch import Prefetch
 from coda.engine.admission.residency import Residency
 from coda.engine.admission.slo_gate import SloGate
+from coda.engine.admission.waits import Waits
 from coda.engine.control import switching
-from coda.engine.control.waits import Waits
+from coda.engine.controller import OPTIONAL, RowOrder
 from coda.engine.kv.reclaim import BlockReclaim
 from coda.engine.kv.sessions import Sessions
 from coda.engine.scheduler import CodaScheduler
@@ -27,6 +28,7 @@ from coda.engine.tiers.stack import Tiers
 from coda.policy.idle import IdlePredictor
 from coda.policy.reclaim import Ownership
 from coda.policy.slo_first import SloFirst
+from coda.policy.steps import TokensPerStep
 from coda.settings import PRESETS, Attention
 from tests.engine.rig import Rig, context
 
@@ -51,7 +53,7 @@ def play(rig, num_steps, between=lambda step: None, until=lambda: False):
     """Twelve growing sessions that overfill the GPU. Returns every decision of every step."""
     rng, system, decisions = random.Random(1), context("system", 3), []
     contexts, busy = dict.fromkeys(range(12), system), {}
-    telemetry = rig.worker._telemetry if isinstance(rig.scheduler, CodaScheduler) else None
+    telemetry = rig.worker.telemetry if isinstance(rig.scheduler, CodaScheduler) else None
     for step in range(num_steps):
         if until():
             break
@@ -95,29 +97,29 @@ def test_an_observing_worker_decides_exactly_as_stock_vllm(preset, tiers, is_asy
     stock, observing = stock_rig(is_async), Rig(preset, is_async=is_async, **tiers)
     # With any KV connector, vLLM frees a block only once the steps in flight have ended.
     stock.scheduler.defer_block_free = bool(tiers) and is_async
-    observing.scheduler.follow(PRESETS[preset], observe=True)
+    observing.scheduler.coda.set_policy(PRESETS[preset], observe=True)
     expected = play(stock, 450)
     assert play(observing, 450) == expected
 
-    counts = switching.status(observing.scheduler).observed
+    counts = switching.status(observing.coda).observed
     assert counts["admissions"] == sum(len(new) for _, new, *_ in expected)
     assert 0 < counts["admissions_changed"] < counts["admissions"]
     assert 0 < counts["evictions_changed"] < counts["evictions"]
     assert (0 < counts["prefill_tokens_restorable"] < counts["prefill_tokens"]) == bool(tiers)
-    snapshot = observing.worker._telemetry.full_snapshot()
+    snapshot = observing.worker.telemetry.full_snapshot()
     assert (snapshot.mode, snapshot.host) == (wire.OBSERVING, "")
 
 
 def test_an_active_worker_decides_otherwise_and_counts_nothing():
     active = Rig("coda")
     assert play(active, 300) != play(stock_rig(), 300)
-    assert switching.status(active.scheduler).observed == {}
+    assert switching.status(active.coda).observed == {}
 
 
 @pytest.mark.parametrize("name", ["vllm", "vllm-cache-aware", "paper"])
 def test_after_a_switch_the_worker_decides_as_if_it_had_started_so(name):
     switched = Rig("coda", attention=PRESETS[name].attention, **TIERS)
-    assert switching.switch(switched.scheduler, name, False)
+    assert switching.switch(switched.coda, name, False)
     assert play(switched, 250) == play(Rig(name, **TIERS), 250)
 
 
@@ -127,24 +129,48 @@ def test_switching_under_load_loses_no_request_and_no_block(is_async):
 
     def switch(step):
         if step % 11 == 0:
-            assert switching.switch(rig.scheduler, rng.choice(list(PRESETS)), rng.random() < 0.3)
+            assert switching.switch(rig.coda, rng.choice(list(PRESETS)), rng.random() < 0.3)
 
     play(rig, 500, switch)
     rig.drain()
     assert sorted(rig.ended) == sorted(rig.jobs)
     assert rig.pool.get_num_free_blocks() == 64
-    assert len(rig.scheduler.sessions._ownerships) <= 2
+    assert len(rig.coda.sessions._ownerships) <= 2
 
 
 def test_a_switch_keeps_the_workers_numbers_and_says_what_needs_a_restart():
-    scheduler = Rig("coda", slo_ttft_ms=7, prefetch=False, **TIERS).scheduler
-    started = scheduler.preset
-    switching.switch(scheduler, "vllm", None)
-    status = switching.status(scheduler)
-    assert (status.mechanisms["admission"], scheduler.preset.slo_ttft_ms) == ("fifo", 7)
+    coda = Rig("coda", slo_ttft_ms=7, prefetch=False, **TIERS).coda
+    started = coda.policy
+    switching.switch(coda, "vllm", None)
+    status = switching.status(coda)
+    assert (status.mechanisms["admission"], coda.policy.slo_ttft_ms) == ("fifo", 7)
     assert status.notes == ["Attention stays auto until the worker restarts."]
-    switching.switch(scheduler, "coda", None)
-    assert (scheduler.preset, switching.status(scheduler).notes) == (started, [])
+    switching.switch(coda, "coda", None)
+    assert (coda.policy, switching.status(coda).notes) == (started, [])
+
+
+@pytest.mark.parametrize("name", OPTIONAL)
+def test_each_mechanism_can_be_left_out_alone_even_across_a_switch(name):
+    rig = Rig("coda", without=[name], **TIERS)
+    for preset in ("paper", "coda"):
+        assert switching.switch(rig.coda, preset, None)
+    play(rig, 100)
+    rig.drain()
+    shown = switching.status(rig.coda).mechanisms
+    is_on = {
+        "admission": shown["admission"] == "slo-first",
+        "pauses": shown["pause"] == "on",
+        "prefetch": shown["prefetch"] == "on",
+        "reclaim": shown["reclaim"] != "lru",
+        "waits": bool(rig.worker.telemetry.full_snapshot().waits),
+    }
+    off = {name, "pauses"} if name == "admission" else {name}
+    assert {each for each in OPTIONAL if not is_on[each]} == off
+
+
+def test_without_any_mechanism_every_decision_is_stocks():
+    rig = Rig("coda", without=OPTIONAL, attention=Attention.WHOLE)
+    assert play(rig, 200) == play(stock_rig(), 200)
 
 
 def fail_from(monkeypatch, owner, method, call):
@@ -160,16 +186,16 @@ def fail_from(monkeypatch, owner, method, call):
 
 POLICIES = [
     (SloFirst, "choose"),
-    (SloGate, "start_step"),
-    (SloGate, "on_admitted"),
-    (SloGate, "forget"),
+    (SloGate, "before_step"),
+    (SloGate, "after_step"),
+    (SloGate, "on_finish"),
     (SloGate, "on_queued"),
     (SloGate, "on_dequeued"),
     (Pauser, "choose"),
-    (Frontier, "add"),
-    (Frontier, "remove"),
+    (Frontier, "on_arrival"),
+    (Frontier, "on_finish"),
     (Residency, "locate"),
-    (Prefetch, "run"),
+    (Prefetch, "before_step"),
     (BlockReclaim, "claim"),
     (BlockReclaim, "_reorder"),
     (Ownership, "choose"),
@@ -186,8 +212,9 @@ POLICIES = [
     (Sessions, "end_round"),
     (Sessions, "named"),
     (Tiers, "usage"),
-    (CodaScheduler, "_order_rows_by_length"),
-    (Observer, "consider"),
+    (RowOrder, "after_step"),
+    (TokensPerStep, "observe"),
+    (Observer, "choose"),
 ]
 
 
@@ -196,10 +223,9 @@ def test_an_exception_in_any_policy_is_logged_once_and_stock_vllm_serves_on(
     owner, method, monkeypatch, coda_log, caplog
 ):
     fail_from(monkeypatch, owner, method, call=3)
-    rig = Rig("coda", gpu=48, dram=40, disk=200)
-    rig.scheduler.follow(PRESETS["coda"], observe=owner is Observer)
-    rig.scheduler.waits = Waits(rig.scheduler)
-    play(rig, 400, until=lambda: not rig.scheduler.guard.is_sound)
+    rig = Rig("coda", gpu=48, dram=40, disk=200, without=())
+    rig.coda.set_policy(PRESETS["coda"], observe=owner is Observer)
+    play(rig, 400, until=lambda: not rig.coda.guard.is_sound)
     finish(rig)
     assert coda_log() == [FAILED] and "A made-up fault." in caplog.text
 
@@ -208,9 +234,9 @@ def test_an_exception_in_any_policy_is_logged_once_and_stock_vllm_serves_on(
         rig.add(name, context(name, size), output=3)
     finish(rig)
     assert rig.admitted == ["long", "longer", "short"]
-    snapshot = rig.worker._telemetry.full_snapshot()
+    snapshot = rig.worker.telemetry.full_snapshot()
     assert (snapshot.mode, snapshot.knows_sessions) == (wire.STEPPED_ASIDE, False)
-    assert not switching.switch(rig.scheduler, "paper", False)
+    assert not switching.switch(rig.coda, "paper", False)
     assert coda_log() == [FAILED]
 
 
@@ -241,10 +267,11 @@ def test_after_an_exception_at_start_up_every_decision_is_stocks(
     assert coda_log() == [FAILED]
 
 
-@pytest.mark.parametrize("method", ["arrive", "start_step", "end_step", "finish", "report"])
+@pytest.mark.parametrize(
+    "method", ["on_arrival", "before_step", "after_step", "on_finish", "report"]
+)
 def test_a_failure_to_explain_waits_leaves_the_policies_on(method, monkeypatch, coda_log):
-    rig = Rig("coda")
-    rig.scheduler.waits = Waits(rig.scheduler)
+    rig = Rig("coda", without=())
     fail_from(monkeypatch, Waits, method, call=2)
     play(rig, 100)
     rig.drain()

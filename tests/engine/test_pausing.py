@@ -33,7 +33,7 @@ def meets_slo(times_ms):
 
 
 def num_pauses(rig):
-    return rig.scheduler.counters["pauses"]
+    return rig.coda.counters["pauses"]
 
 
 def crowded(rig, head_start=60):
@@ -52,8 +52,8 @@ def test_a_request_ahead_of_its_pace_makes_room_and_both_meet_the_slo(is_async):
     assert (len(long), len(short)) == (401, 21)
     assert meets_slo(long) and meets_slo(short)
     assert short[1] - short[0] > ALLOWED_MS / 2  # Room might have come without a pause.
-    assert rig.scheduler.counters["scheduled_tokens"] < 2 * 40 * BLOCK + 420 + 2 * BLOCK
-    assert rig.pool.get_num_free_blocks() == 64 and not rig.scheduler.gate.paces._paces
+    assert rig.coda.counters["scheduled_tokens"] < 2 * 40 * BLOCK + 420 + 2 * BLOCK
+    assert rig.pool.get_num_free_blocks() == 64 and not rig.coda.gate.paces._paces
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_nobody_is_paused(changes):
 
 def test_nobody_is_paused_while_observing():
     rig = Rig("coda", dram=200, costs=FAST)
-    rig.scheduler.follow(rig.scheduler.preset, observe=True)
+    rig.coda.set_policy(rig.coda.policy, observe=True)
     crowded(rig)
     rig.drain()
     assert (rig.ended, num_pauses(rig)) == (["long", "short"], 0)
@@ -205,7 +205,7 @@ def test_a_call_without_a_session_does_not_make_the_only_user_heavy():
     crowd = [add(rig, f"agent {n}", session=f"ann-{n}", output=200) for n in range(5)]
     rig.run_until(lambda: len(crowd[0]) > 20)
     add(rig, "title", output=20)
-    assert not rig.scheduler.gate.heavy_users(rig.scheduler.waiting)
+    assert not rig.coda.gate.heavy_users(list(rig.scheduler.waiting))
 
 
 @pytest.mark.parametrize("fair_users", [True, False])
@@ -227,12 +227,12 @@ def test_in_every_layout_a_pause_makes_the_room_and_costs_what_was_expected(mode
     long = add(rig, "long", 30, output=400)
     rig.run_until(lambda: len(long) > 200)
     request = scheduler.requests["long"]
-    expected = sum(scheduler.frontier.kept_prefix(request))
+    expected = sum(scheduler.coda.frontier.kept_prefix(request))
     add(rig, "other", 42, output=2)
-    rig.scheduler.gate.paces.of(scheduler.requests["other"]).start_ms = rig.clock.now_ms + 300
+    rig.coda.gate.paces.of(scheduler.requests["other"]).start_ms = rig.clock.now_ms + 300
     needs_room = (
-        scheduler.frontier.num_blocks_needed(scheduler.requests["other"])
-        > scheduler._usable_blocks()
+        scheduler.coda.frontier.num_blocks_needed(scheduler.requests["other"])
+        > scheduler.view.usable_blocks()
     )
     allocate = scheduler.kv_cache_manager.allocate_slots
 

@@ -100,7 +100,7 @@ def test_sessions_that_take_turns_keep_part_of_dram_where_lru_keeps_none(reclaim
 
 def watch_reclaim(rig):
     """Checks that reclaim only reorders free blocks. Collects the keys that it moves forward."""
-    reclaim, pool, moved = rig.scheduler.reclaim, rig.pool, []
+    reclaim, pool, moved = rig.coda.eviction.gpu, rig.pool, []
     reorder = reclaim._reorder
 
     def checked(num_blocks):
@@ -126,7 +126,7 @@ def test_reclaim_only_reorders_free_blocks(preset, arrivals, is_async):
     rig.play("a", context("system", 3))
     rig.play("b", context("system", 3))
     for _ in random_rounds(rig, seed=2, num_steps=2000, arrivals=arrivals):
-        assert len(rig.scheduler.reclaim.ownership) <= 2 * 64
+        assert len(rig.coda.eviction.gpu.ownership) <= 2 * 64
     rig.drain()
     assert len(moved) > 100
     assert not any(key.startswith(b"system") for key in moved)  # Shared by all.

@@ -38,11 +38,11 @@ def test_a_late_request_leaves_the_room_of_a_session_in_a_tool_call(switches, to
     rig.add("late", context("late", 40))
     rig.run_until(lambda: rig.ended)
     if tools is not None:
-        rig.scheduler.sessions.end_round("session", tools)
+        rig.coda.sessions.end_round("session", tools)
     paused_ms = rig.clock.now_ms
     rig.run_until(lambda: "late" in rig.admitted)
-    assert (rig.clock.now_ms - paused_ms >= rig.scheduler.preset.hold_ms > 0) == is_held
-    assert rig.clock.now_ms - paused_ms < rig.scheduler.preset.hold_ms + 500
+    assert (rig.clock.now_ms - paused_ms >= rig.coda.policy.hold_ms > 0) == is_held
+    assert rig.clock.now_ms - paused_ms < rig.coda.policy.hold_ms + 500
 
 
 @pytest.mark.parametrize("headroom", [0, 1])
@@ -115,7 +115,7 @@ def test_holds_and_loads_yield_to_a_large_request(is_async):
     for session in "cd":
         rig.add(session, context(session, 24), session=session, output=50)
     rig.step()
-    assert rig.scheduler.tiers.queued_restore_bytes == 48 * BLOCK
+    assert rig.coda.tiers.queued_restore_bytes == 48 * BLOCK
     rig.add("large", context("large", 98))
     rig.wait(2_000)
     rig.drain()
@@ -128,7 +128,7 @@ def test_every_request_starts_within_the_bound_in_any_order_of_arrival(seed, is_
     """A flood of small requests that are on time, with large ones among them."""
     rng, arrived_ms = random.Random(seed), {}
     rig = Rig("coda", gpu=64, dram=128, disk=256, costs=FAST, is_async=is_async, max_wait_ms=2_000)
-    rig.scheduler.gate.policy.mean_wait_ms = rng.choice([0, 1e9])
+    rig.coda.gate.policy.mean_wait_ms = rng.choice([0, 1e9])
     for step in range(1500):
         rig.wait(rng.choice([0, 0, 0, 0, 2_000]))
         while len(rig.jobs) - len(rig.ended) < rng.choice([4, 12, 80 * (step % 500 == 0)]):

@@ -6,19 +6,17 @@ import pytest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
-from coda.engine.control.waits import MAX_REPORTED, REPEAT_MS, Waits
+from coda.engine.admission.waits import MAX_REPORTED, REPEAT_MS
 from tests.engine.rig import BLOCK, Rig, context
 from tests.engine.test_slo_first import FAST
 
 
 def watched(*args, **kwargs):
-    rig = Rig(*args, **kwargs)
-    rig.scheduler.waits = Waits(rig.scheduler)
-    return rig
+    return Rig(*args, without=(), **kwargs)
 
 
 def report(rig):
-    return {wait.request: wait for wait in rig.scheduler.waits.report()}
+    return {wait.request: wait for wait in rig.coda.waits.report()}
 
 
 def main_cause(wait):
@@ -81,7 +79,7 @@ def test_room_kept_for_a_session_in_a_tool_call_counts_as_order():
     rig.add("late", context("late", 40))
     rig.drain()
     spent_ms = report(rig)["late"].spent_ms
-    assert spent_ms["order"] == pytest.approx(rig.scheduler.preset.hold_ms, rel=0.05)
+    assert spent_ms["order"] == pytest.approx(rig.coda.policy.hold_ms, rel=0.05)
     assert spent_ms["memory"] > 1900
 
 

@@ -38,7 +38,7 @@ def test_skipping_steps_changes_no_result(preset, num_workers):
     assert skipped.queue_length > 1 and skipped.reuse["dram"] > 0 and skipped.reuse["disk"] > 0
     num_steps = [s.workers[0].engine.scheduler.current_step for s in (fast, slow)]
     assert num_steps[0] < 0.95 * num_steps[1]
-    assert bool(fast.workers[0].engine.scheduler.counters["pauses"]) == (preset == "coda")
+    assert bool(fast.workers[0].engine.scheduler.coda.counters["pauses"]) == (preset == "coda")
 
 
 def test_a_lone_agent_takes_the_times_of_the_setup():

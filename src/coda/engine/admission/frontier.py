@@ -1,49 +1,45 @@
 """The waiting requests as a policy sees them: what fits, and what each would cost."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from vllm.v1.request import Request
 
 from coda.costs.state import StateCosts
 from coda.engine.admission.residency import LastSeen, Residency
+from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
-from coda.policy.admission import Candidate, Prefix, StateCost
+from coda.engine.view import SchedulerView
+from coda.policy.admission import FRONTIER, Candidate, Prefix, StateCost
 
 NEVER_FITS = 1 << 40
 """The need of a request that no amount of free memory would let in."""
-
-
-class Pricing(NamedTuple):
-    costs: StateCosts
-    with_context: bool
 
 
 def waited_ms(request: Request, now_ms: float) -> float:
     return max(0.0, now_ms - float(request.arrival_time) * 1e3)
 
 
-class Frontier:
-    """Every method is read-only towards vLLM."""
+class Frontier(Mechanism):
+    """Looks requests up without changing anything in vLLM."""
 
     def __init__(
         self,
+        view: SchedulerView,
         residency: Residency,
         tiers: Tiers | None,
-        block_size: int,
-        pricing: Pricing,
-        has_slot: Callable[[Request], bool] | None = None,
+        costs: StateCosts,
+        with_context: bool,
     ) -> None:
-        """`has_slot` says whether a request's LoRA adapter could run now."""
-        self._residency, self._tiers, self._has_slot = residency, tiers, has_slot
-        self._block_size, self._pricing = block_size, pricing
-        self._seen: dict[str, LastSeen] = {}
+        self._view, self._residency, self._tiers = view, residency, tiers
+        self._block_size, self._pricing = view.block_size, (costs, with_context)
+        self._seen = {name: LastSeen() for name, r in view.requests.items() if not r.is_finished()}
 
-    def add(self, request_id: str) -> None:
-        self._seen[request_id] = LastSeen()
+    def on_arrival(self, request: Request) -> None:
+        self._seen[request.request_id] = LastSeen()
 
-    def remove(self, request_id: str) -> None:
-        self._seen.pop(request_id, None)
+    def on_finish(self, request: Request) -> None:
+        self._seen.pop(request.request_id, None)
 
     def prefix(self, request: Request) -> Prefix:
         seen = self._seen[request.request_id]
@@ -65,15 +61,19 @@ class Frontier:
 
     def num_blocks_needed(self, request: Request) -> int:
         """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
-        if self._has_slot and not self._has_slot(request):
+        # vLLM skips a request for as long as other adapters keep the slots busy. Admission must
+        # see that it does not fit, to keep those others out when its turn has come.
+        if request.lora_request and not self._view.has_adapter_slot(request):
             return NEVER_FITS
         return self._residency.num_blocks_needed(request, self._seen[request.request_id])
 
     def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
         return self._residency.num_blocks_to_resume(hashes)
 
-    def whole_blocks(self, num_tokens: int) -> int:
-        return num_tokens - num_tokens % self._block_size
+    def spare_blocks(self) -> int:
+        """The usable blocks that the head of the queue would leave. Negative in overload."""
+        needs = map(self.num_blocks_needed, islice(self._view.waiting, FRONTIER))
+        return self._view.usable_blocks() - sum(need for need in needs if need < NEVER_FITS)
 
     def cost(self) -> StateCost:
         """Equation 1, behind the transfers that are queued now. A checkpoint travels with them."""

@@ -4,30 +4,39 @@ from collections.abc import Sequence
 from itertools import dropwhile
 from math import inf
 
-from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import KVCacheBlock, get_block_hash
 from vllm.v1.request import Request
 
 from coda.engine.admission.frontier import Frontier
+from coda.engine.admission.queue import reorderable_requests
 from coda.engine.admission.slo_gate import SloGate
+from coda.engine.mechanism import Mechanism
+from coda.engine.view import SchedulerView
 from coda.policy.pausing import Decoder, pause_order
 from coda.policy.slo_first import URGENT_SHARE, Contender
 from coda.wire import user_of
 
 
-class Pauser:
-    """It looks at the queue only when that has grown, or a deadline has come near."""
+class Pauser(Mechanism):
+    """Looks at the queue only when that has grown, or when a deadline has come near."""
 
-    def __init__(
-        self, gate: SloGate, frontier: Frontier, manager: KVCacheManager, deferred: set[Request]
-    ) -> None:
-        """vLLM keeps in `deferred` the requests that it tried, and could not start yet."""
-        self._gate, self._frontier, self._manager = gate, frontier, manager
-        self._deferred = deferred
+    def __init__(self, view: SchedulerView, gate: SloGate, frontier: Frontier) -> None:
+        self._view, self._gate, self._frontier = view, gate, frontier
+        self.wake_at_ms = -inf
+        self.chosen: Request | None = None
+        """The request to pause in this step."""
+
+    def on_arrival(self, request: Request) -> None:
         self.wake_at_ms = -inf
 
-    def on_queued(self) -> None:
+    def on_preemption(self, request: Request) -> None:
         self.wake_at_ms = -inf
+
+    def before_step(self) -> None:
+        view, now_ms, self.chosen = self._view, self._view.now_ms(), None
+        if now_ms >= self.wake_at_ms and view.can_pause():
+            waiting = reorderable_requests(view)
+            self.chosen = self.choose(waiting, view.running, view.usable_blocks(), now_ms)
 
     def choose(
         self, waiting: Sequence[Request], running: Sequence[Request], usable: int, now_ms: float
@@ -62,7 +71,7 @@ class Pauser:
     def _is_stuck(self, request: Request, now_ms: float) -> bool:
         """It was given room a moment ago, and waits for something else: the disk, or a grammar."""
         pace = self._gate.paces.of(request)
-        return request in self._deferred and now_ms < pace.given_room_ms + pace.allowed_ms
+        return request in self._view.deferred and now_ms < pace.given_room_ms + pace.allowed_ms
 
     def _first_without_room(self, urgent: list[Contender], usable: int) -> Contender | None:
         """Its size includes that of those before it."""
@@ -90,7 +99,7 @@ class Pauser:
 
     def _num_freed_blocks(self, request: Request, wanted: set[bytes]) -> int:
         """Those that it alone holds, but for a prefix in `wanted`: the taker counts on that."""
-        groups = self._manager.get_blocks(request.request_id).blocks
+        groups = self._view.kv_cache_manager.get_blocks(request.request_id).blocks
 
         def is_wanted(block: KVCacheBlock) -> bool:
             return block.block_hash is not None and get_block_hash(block.block_hash) in wanted

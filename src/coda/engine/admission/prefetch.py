@@ -1,30 +1,38 @@
 """Brings a request's KV up into DRAM while it still waits, unless recomputing it is faster."""
 
-from collections.abc import Iterable
 from itertools import islice
 
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from coda.engine.admission.frontier import Frontier
+from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
+from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 
 DRAM_SHARE = 0.5
 """The oldest waiting requests may fill this much of DRAM. More would evict what was just read."""
 
 
-class Prefetch:
-    def __init__(self, connector: OffloadingConnector, tiers: Tiers, frontier: Frontier) -> None:
-        self._connector, self._tiers, self._frontier = connector, tiers, frontier
-        self.is_due = False
-        """Set when a request arrives, starts or ends: that is when KV moves, and room appears."""
+class Prefetch(Mechanism):
+    def __init__(self, view: SchedulerView, tiers: Tiers, frontier: Frontier) -> None:
+        self._view, self._tiers, self._frontier = view, tiers, frontier
+        self._is_due = False  # KV moves and room appears when a request arrives, starts or ends.
 
-    def run(self, waiting: Iterable[Request]) -> None:
-        """Call just before `schedule`, whose end submits the reads and frees the manager's lock."""
-        self.is_due = False
+    def on_arrival(self, request: Request) -> None:
+        self._is_due = True
+
+    def after_step(self, output: SchedulerOutput) -> None:
+        self._is_due |= bool(output.scheduled_new_reqs or output.finished_req_ids)
+
+    def before_step(self) -> None:
+        """The end of vLLM's `schedule` submits the reads, and frees the tiering manager's lock."""
+        if not self._is_due:
+            return
+        self._is_due = False
         disk, room = self._tiers.disk, self._tiers.dram_bytes * DRAM_SHARE
-        for request in sorted(islice(waiting, FRONTIER), key=lambda r: r.arrival_time):
+        for request in sorted(islice(self._view.waiting, FRONTIER), key=lambda r: r.arrival_time):
             prefix = self._frontier.prefix(request)
             if prefix.disk and disk is not None:
                 recompute = self._frontier.cost().recompute_beats_disk(request.num_tokens, prefix)
@@ -34,5 +42,5 @@ class Prefetch:
             room -= self._tiers.num_bytes(prefix.dram + prefix.peer + prefix.disk)
             if room >= 0 and (prefix.peer or prefix.disk):
                 # The connector's lookup promotes what it finds below DRAM.
-                on_gpu = self._frontier.whole_blocks(prefix.gpu)
-                self._connector.get_num_new_matched_tokens(request, on_gpu)
+                on_gpu = prefix.gpu - prefix.gpu % self._view.block_size
+                self._view.connector.get_num_new_matched_tokens(request, on_gpu)

@@ -2,11 +2,12 @@
 
 from bisect import insort
 from collections.abc import Callable, Iterable
-from itertools import islice, takewhile
+from itertools import islice
 
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue
 from vllm.v1.request import Request
 
+from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 
 
@@ -56,15 +57,25 @@ class WaitingQueue(FCFSRequestQueue):
         self._on_enter(request)
 
 
-def reorderable_requests(queue: RequestQueue, by_priority: bool) -> list[Request]:
+def reorderable_requests(view: SchedulerView) -> list[Request]:
     """The head of the queue, as far as admission may reorder it: a lower priority never passes a
     higher one. It is cut after `FRONTIER + 1` requests, which shows whether there are more.
     """
-    head = list(islice(queue, FRONTIER + 1))
-    return list(takewhile(lambda r: r.priority == head[0].priority, head)) if by_priority else head
+    head = list(islice(view.waiting, FRONTIER + 1))
+    return [r for r in head if r.priority == head[0].priority] if view.by_priority else head
 
 
-class Chosen:
+def with_head(queue: RequestQueue, request: Request, by_priority: bool) -> RequestQueue:
+    """The queue from which vLLM will take `request` next."""
+    if request is not queue.peek_request():
+        if by_priority:
+            return _Chosen(queue, request)
+        queue.remove_request(request)
+        queue.prepend_request(request)
+    return queue
+
+
+class _Chosen:
     """A priority queue, seen with one request at its head: its order must not change.
 
     Relies on vLLM only peeking at the queue from `_next_waiting_queue`, and popping it once.

@@ -1,49 +1,46 @@
 """Puts the waiting requests before the SLO-first policy."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from math import inf
-from typing import NamedTuple
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from coda.costs.decode import DecodeCosts
 from coda.engine.admission.frontier import Frontier, waited_ms
+from coda.engine.admission.gates import Gate
 from coda.engine.admission.paces import Paces
 from coda.engine.kv.sessions import Sessions
+from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
-from coda.policy.steps import TokensPerStep
 from coda.settings import Policy
 from coda.wire import user_of
 
 
-class Batch(NamedTuple):
-    """What an admitted request would decode with."""
-
-    costs: DecodeCosts | None
-    """Known only from a profile."""
-    requests: Callable[[], Iterable[Request]]
-    tokens_per_hash: int
-    by_priority: bool
-    tokens_per_step: TokensPerStep
-
-
-class SloGate:
+class SloGate(Gate):
     def __init__(
-        self, settings: Policy, frontier: Frontier, sessions: Sessions, batch: Batch
+        self,
+        settings: Policy,
+        view: SchedulerView,
+        frontier: Frontier,
+        sessions: Sessions,
+        decode_costs: DecodeCosts | None,
     ) -> None:
-        self._batch = batch
-        self._settings, self._frontier, self._sessions = settings, frontier, sessions
+        """`decode_costs` are known only from a profile."""
+        self._settings, self._view, self._frontier = settings, view, frontier
+        self._sessions, self._decode_costs = sessions, decode_costs
         self.policy = SloFirst(settings.max_wait_ms, settings.patience, settings.headroom)
         self.paces = Paces(settings)
-        self.wake_at_ms = inf
         self._backlogs: defaultdict[int, Backlog[Request]] = defaultdict(Backlog)  # By priority.
+        for request in view.waiting:
+            self.on_queued(request)
 
-    def start_step(self, now_ms: float) -> None:
+    def before_step(self) -> None:
         self.wake_at_ms = inf
-        self.paces.note_first_tokens(now_ms)
+        self.paces.note_first_tokens(self._view.now_ms())
 
     def choose(self, waiting: Sequence[Request], usable: int, now_ms: float) -> str | None:
         needs = self.needs(waiting, now_ms)
@@ -51,7 +48,7 @@ class SloGate:
             return None
         contenders = self.contenders(needs, self.heavy_users(needs), now_ms)
         held, hold_ends_ms = self._held(now_ms)
-        running_tokens = sum(request.num_tokens for request in self._batch.requests())
+        running_tokens = sum(request.num_tokens for request in self._view.batch())
         if choice := self.policy.choose(contenders, self.room(usable), held, running_tokens):
             return choice.request_id
         self.wake_at_ms = min(hold_ends_ms, now_ms + self.policy.next_change_ms(contenders))
@@ -69,16 +66,17 @@ class SloGate:
         if not backlog:
             del self._backlogs[self._priority(request)]
 
-    def on_admitted(self, request: Request, now_ms: float) -> None:
-        self.paces.on_admitted(request)
-        if not request.num_preemptions:
-            self.policy.observe(waited_ms(request, now_ms), request.num_tokens)
+    def after_step(self, output: SchedulerOutput) -> None:
+        for started in output.scheduled_new_reqs:
+            self.paces.on_admitted(request := self._view.requests[started.req_id])
+            if not request.num_preemptions:
+                self.policy.observe(waited_ms(request, self._view.now_ms()), request.num_tokens)
 
-    def on_preempted(self, request: Request, now_ms: float) -> None:
-        self.paces.on_preempted(request, now_ms)
+    def on_preemption(self, request: Request) -> None:
+        self.paces.on_preempted(request, self._view.now_ms())
 
-    def forget(self, request_id: str) -> None:
-        self.paces.forget(request_id)
+    def on_finish(self, request: Request) -> None:
+        self.paces.forget(request.request_id)
 
     def needs(self, waiting: Sequence[Request], now_ms: float) -> dict[Request, int]:
         """The requests that a decision inspects, and the blocks that each would take."""
@@ -93,7 +91,7 @@ class SloGate:
             return set()
         return self._backlogs[self._priority(next(iter(inspected)))].users.heavy(
             among=(user_of(request.session_id) for request in inspected),
-            running=(user_of(request.session_id) for request in self._batch.requests()),
+            running=(user_of(request.session_id) for request in self._view.batch()),
         )
 
     def contenders(
@@ -120,15 +118,15 @@ class SloGate:
         return contenders
 
     def room(self, usable: int, without: Request | None = None) -> Room:
-        costs, settings = self._batch.costs, self._settings
+        costs, settings = self._decode_costs, self._settings
         if not (costs and settings.bound_step):
             return Room(usable)
-        lengths = [r.num_tokens for r in self._batch.requests() if r is not without]
-        allowed_ms = settings.slo_tbt_ms * self._batch.tokens_per_step.mean
+        lengths = [r.num_tokens for r in self._view.batch() if r is not without]
+        allowed_ms = settings.slo_tbt_ms * self._view.tokens_per_step.mean
         return Room(usable, spare_context(costs, lengths, allowed_ms))
 
     def _priority(self, request: Request) -> int:
-        return int(request.priority) if self._batch.by_priority else 0
+        return int(request.priority) if self._view.by_priority else 0
 
     def _held(self, now_ms: float) -> tuple[Room, float]:
         """The room that sessions in their first moments of a tool call will want back, and when
@@ -138,6 +136,6 @@ class SloGate:
         for session in self._sessions.idle_since(now_ms - hold_ms):
             if session.tools != ():  # A person takes longer.
                 blocks += self._frontier.num_blocks_to_resume(session.block_hashes)
-                tokens += len(session.block_hashes) * self._batch.tokens_per_hash
+                tokens += len(session.block_hashes) * self._view.hash_block_size
                 ends_ms = min(ends_ms, session.since_ms + hold_ms)
         return Room(blocks, tokens), ends_ms

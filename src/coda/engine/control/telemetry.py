@@ -2,89 +2,87 @@
 
 import uuid
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
-from coda.engine.admission.gates import room_tokens
 from coda.engine.attention.report import AttentionReports
 from coda.engine.compat import versions
 from coda.engine.control import switching
+from coda.engine.controller import Controller
 from coda.engine.tiers.peers import host_id
 from coda.policy.admission import Prefix
 from coda.policy.reclaim import Session
 from coda.wire import ACTIVE, Residency, RoundEnd, Snapshot, TierUsage, Wait
-
-if TYPE_CHECKING:
-    from coda.engine.scheduler import CodaScheduler
 
 MAX_PUBLISHED_SESSIONS = 256
 """Each costs the engine's loop some microseconds a snapshot."""
 
 
 class Telemetry:
-    def __init__(self, scheduler: "CodaScheduler") -> None:
-        self._scheduler = scheduler
+    def __init__(self, controller: Controller) -> None:
+        self._controller, self._view = controller, controller.view
         self._boot_id, self._sequence = uuid.uuid4().hex, count(1)
         self._prefixes: dict[Session, Prefix] = {}
 
     def snapshot(self) -> Snapshot:
         """What routing needs."""
-        scheduler, sessions, room, host = self._scheduler, {}, None, ""
-        with scheduler.guard:
+        controller, sessions, room, host = self._controller, {}, None, ""
+        with controller.guard:
             sessions, room = self._resident_sessions(), self._room_tokens()
-            if scheduler.tiers and switching.mode(scheduler) == ACTIVE:
+            if controller.tiers and switching.mode(controller) == ACTIVE:
                 host = host_id()
-        num_running, num_waiting = scheduler.get_request_counts()
+        num_running, num_waiting = self._view.request_counts()
         return Snapshot(
             boot_id=self._boot_id,
             sequence=next(self._sequence),
-            progress=scheduler.counters["scheduled_tokens"],
+            progress=controller.counters["scheduled_tokens"],
             num_running=num_running,
             num_waiting=num_waiting,
             decode_lengths=[
-                r.num_computed_tokens + 1 for r in scheduler.running if not r.is_prefill_chunk
+                r.num_computed_tokens + self._view.tokens_per_step.scheduled
+                for r in self._view.running
+                if not r.is_prefill_chunk
             ],
             sessions=sessions,
-            knows_sessions=scheduler.residency is not None,
+            knows_sessions=controller.residency is not None,
             room_tokens=room,
             host=host,
         )
 
     def full_snapshot(self) -> Snapshot:
         """With what operators look at."""
-        scheduler, tiers = self._scheduler, {}
-        with scheduler.guard:
+        controller, tiers = self._controller, {}
+        with controller.guard:
             tiers = self._usage()
         return msgspec.structs.replace(
             self.snapshot(),
             coda_version=versions.coda(),
-            preset=scheduler.preset_name,
-            mode=switching.mode(scheduler),
+            preset=controller.preset_name,
+            mode=switching.mode(controller),
             tiers=tiers,
             waits=self._waits(),
-            observed=dict(scheduler.guard.observed),
+            observed=dict(controller.guard.observed),
         )
 
     def end_rounds(self, ends: list[RoundEnd]) -> None:
-        if self._scheduler.guard.is_sound:
-            with self._scheduler.guard:
+        if self._controller.guard.is_sound:
+            with self._controller.guard:
                 for end in ends:
-                    self._scheduler.sessions.end_round(end.session, end.tools)
+                    self._controller.sessions.end_round(end.session, end.tools)
 
     def _room_tokens(self) -> int | None:
-        scheduler, layout = self._scheduler, self._scheduler.layout
-        if scheduler.frontier is None or layout is None:
+        view, layout, frontier = self._view, self._controller.layout, self._controller.frontier
+        if frontier is None or layout is None:
             return None
-        per_block, capacity = scheduler.block_size, scheduler.cache_config.kv_cache_size_tokens
+        per_block, capacity = view.block_size, view.config.cache_config.kv_cache_size_tokens
         if capacity and len(layout.groups) > 1:
             per_block = capacity / layout.pool.num_gpu_blocks
-        usable = scheduler._usable_blocks()
-        return room_tokens(scheduler.frontier, scheduler.waiting, usable, per_block)
+        return int(frontier.spare_blocks() * per_block)
 
     def _usage(self) -> dict[str, TierUsage]:
         """On the GPU, cached blocks that no request holds count as free."""
-        layout, tiers = self._scheduler.layout, self._scheduler.tiers
+        layout, tiers = self._controller.layout, self._controller.tiers
         usage = tiers.usage() if tiers else {}
         if layout is None:
             return usage
@@ -93,21 +91,23 @@ class Telemetry:
         return {"gpu": TierUsage(used * size, total * size), **usage}
 
     def _waits(self) -> list[Wait]:
-        with self._scheduler.waits_guard:
-            return self._scheduler.waits.report() if self._scheduler.waits else []
+        waits, guard = self._controller.waits, self._controller.waits_guard
+        if waits and guard.is_sound:
+            with guard:
+                return waits.report()
         return []
 
     def _resident_sessions(self) -> dict[str, Residency]:
-        scheduler, resident = self._scheduler, {}
-        if scheduler.residency is None:
+        controller, resident = self._controller, {}
+        if controller.residency is None:
             return {}
         guesses, self._prefixes = self._prefixes, {}
-        for key, session in islice(scheduler.sessions.named(), MAX_PUBLISHED_SESSIONS):
+        for key, session in islice(controller.sessions.named(), MAX_PUBLISHED_SESSIONS):
             hashes = session.block_hashes
-            gpu, dram, peer, disk = self._prefixes[session] = scheduler.residency.locate(
-                hashes, len(hashes) * scheduler.hash_block_size, guesses.get(session, Prefix())
+            gpu, dram, peer, disk = self._prefixes[session] = controller.residency.locate(
+                hashes, len(hashes) * self._view.hash_block_size, guesses.get(session, Prefix())
             )
-            if scheduler.guard.is_observing:  # It would recompute these.
+            if controller.guard.is_observing:  # It would recompute these.
                 dram = peer = disk = 0
             if gpu or dram or peer or disk:
                 resident[key] = Residency(gpu, dram + peer, disk)
@@ -120,7 +120,7 @@ def install() -> None:
 
     def telemetry(core: Any) -> Telemetry:
         if not hasattr(core, "coda_telemetry"):
-            core.coda_telemetry = Telemetry(core.scheduler)
+            core.coda_telemetry = Telemetry(core.scheduler.coda)
         return core.coda_telemetry
 
     def attention(core: Any) -> AttentionReports:
@@ -136,16 +136,16 @@ def install() -> None:
 
     def coda_counters(core: Any) -> dict[str, dict[str, int]]:
         return {
-            "scheduler": dict(core.scheduler.counters),
-            "observed": dict(core.scheduler.guard.observed),
+            "scheduler": dict(core.scheduler.coda.counters),
+            "observed": dict(core.scheduler.coda.guard.observed),
             "attention_steps": attention(core).latest().steps,
         }
 
     def coda_status(core: Any) -> bytes:
-        return msgspec.json.encode(switching.status(core.scheduler, attention(core).current()))
+        return msgspec.json.encode(switching.status(core.scheduler.coda, attention(core).current()))
 
     def coda_switch(core: Any, name: str | None, observe: bool | None) -> bool:
-        return switching.switch(core.scheduler, name, observe)
+        return switching.switch(core.scheduler.coda, name, observe)
 
     for method in (coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch):
         setattr(EngineCore, method.__name__, method)

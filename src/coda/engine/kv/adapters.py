@@ -1,16 +1,13 @@
-"""LoRA adapters: whose KV may be shared, and whether one can run now."""
+"""LoRA adapters: whose KV may be shared."""
 
 import hashlib
 import uuid
-from collections.abc import Callable
-from itertools import chain
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from vllm.lora.request import LoRARequest
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
 
@@ -70,26 +67,6 @@ class Adapters:
         if request not in self._by_request:
             self._by_request[request] = self.version(adapter)
         return [("lora", adapter.lora_name, f"{adapter.lora_path}@{self._by_request[request]}")]
-
-
-def adapter_slots(scheduler: Scheduler) -> Callable[[Request], bool] | None:
-    """Whether `--max-loras` leaves room for a request's adapter. None without LoRA.
-
-    vLLM passes over a request whose adapter has no slot, for as long as others keep theirs busy.
-    Admission must see that it does not fit, to keep those others out when its turn has come.
-    """
-    if scheduler.lora_config is None:
-        return None
-
-    def has_slot(request: Request) -> bool:
-        if request.lora_request is None:
-            return True
-        admitted = chain(scheduler.running, scheduler._parked_reservations)
-        busy = {r.lora_request.lora_int_id for r in admitted if r.lora_request}
-        return bool(len(busy | {request.lora_request.lora_int_id}) <= max_loras)
-
-    max_loras = scheduler.lora_config.max_loras
-    return has_slot
 
 
 def _files(path: str) -> str | None:

@@ -20,7 +20,7 @@ class Sessions:
     def __init__(self, reclaim: Reclaim, now_ms: Callable[[], float], guard: Guard) -> None:
         self.now_ms, self.guard = now_ms, guard
         self._predictor = IdlePredictor()
-        self.switch(reclaim)
+        self.set_reclaim(reclaim)
         self._named: dict[str, Session] = {}  # By key, least recently active first.
         self._idle: dict[Session, str | None] = {}  # With their keys, longest idle first.
         self._by_request: dict[str, tuple[str | None, Session]] = {}
@@ -31,8 +31,8 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def switch(self, reclaim: Reclaim) -> None:
-        """The tiers must ask to `track` again."""
+    def set_reclaim(self, reclaim: Reclaim) -> None:
+        """Switch the eviction policy. Each tier must then call `track` again."""
         self._is_aware = reclaim is Reclaim.SESSION_AWARE
         self._policy = (SessionAware if self._is_aware else ToolAware)(self._predictor.remaining_ms)
         self._ownerships: list[Ownership] = []

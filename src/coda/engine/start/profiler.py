@@ -67,7 +67,7 @@ class Profiler:
             long += self._long_decodes(len(context))
             if time.perf_counter() > deadline:
                 break
-        tiers = self._scheduler.tiers
+        tiers = self._scheduler.coda.tiers
         restore = load = None
         if tiers:
             self._report("Restoring from DRAM")
@@ -123,7 +123,7 @@ class Profiler:
 
     def _transfer_curve(self, context: list[int], *, from_disk: bool) -> Curve | None:
         """Time KV's move from disk to DRAM, or from DRAM to the GPU, from a request's arrival."""
-        tiers, samples = self._scheduler.tiers, []
+        tiers, samples = self._scheduler.coda.tiers, []
         num_chunks = min(len(context), tiers.dram_tokens // 2) // tiers.chunk_tokens
         while num_chunks:
             prompt = [*context[: num_chunks * tiers.chunk_tokens], 0]
@@ -184,7 +184,7 @@ class Profiler:
 
     def _capacity(self) -> Capacity:
         scheduler, config = self._scheduler, self._config
-        tiers, kv_config = scheduler.tiers, scheduler.kv_cache_config
+        tiers, kv_config = scheduler.coda.tiers, scheduler.kv_cache_config
         if tiers and tiers.bytes_per_token:
             token_bytes = int(tiers.bytes_per_token)
         else:

@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
+from vllm.v1.kv_offload.config import OffloadAccessMode
 
 from coda.engine.compat import cascades
 from coda.engine.kv.adapters import Adapters
@@ -85,6 +86,10 @@ class Tiers:
             self._files = disk.store = DiskStore(
                 disk.directory, disk.max_bytes, fingerprint, disk.max_bytes_per_day
             )
+
+    def allow_reads(self, is_allowed: bool) -> None:
+        mode = OffloadAccessMode.READWRITE if is_allowed else OffloadAccessMode.WRITE
+        self._offloading.access_mode = mode
 
     def close(self) -> None:
         if self.dram.slots is not None:

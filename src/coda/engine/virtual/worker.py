@@ -1,24 +1,26 @@
 """vLLM's engine loop, on virtual time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
 from vllm import SamplingParams
+from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Setup
-from coda.costs.state import StateCosts
 from coda.engine.control.telemetry import Telemetry
+from coda.engine.controller import Controller
 from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
 from coda.engine.tiers.stack import Tiers
+from coda.engine.view import SchedulerView
 from coda.engine.virtual.clock import Link
 from coda.engine.virtual.config import engine_config
 from coda.engine.virtual.steps import StepTimer
@@ -63,12 +65,16 @@ class VirtualWorker:
         skip: bool = True,
         is_async: bool = False,
         by_priority: bool = False,
+        without: Collection[str] = ("waits",),
     ) -> None:
         self._setup, self._clock, self._skip = setup, host.clock, skip
         self.timer = StepTimer(setup, policy.attention)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
-        self.scheduler = _scheduler(setup, policy, host, self._wake, is_async, by_priority)
-        self._telemetry = Telemetry(self.scheduler)
+        config, _ = configs = engine_config(setup.capacity, policy)
+        config.scheduler_config.async_scheduling = is_async
+        config.scheduler_config.policy = "priority" if by_priority else "fcfs"
+        self.scheduler = _scheduler(configs, setup, host, self._wake, without)
+        self.coda, self.telemetry = self.scheduler.coda, Telemetry(self.scheduler.coda)
         self._jobs: dict[str, Job] = {}
         self._inbox: list[Callable[[], object]] = []
         self._ended_transfers: dict[int, str | None] = {}  # By job: the request that it restored.
@@ -83,7 +89,7 @@ class VirtualWorker:
         self._wake()
 
     def end_round(self, session: str, tools: Sequence[str]) -> None:
-        self._inbox.append(partial(self.scheduler.sessions.end_round, session, tools))
+        self._inbox.append(partial(self.coda.sessions.end_round, session, tools))
         self._wake()
 
     def ask_snapshot(self, on_answer: Callable[[Snapshot], None]) -> None:
@@ -91,7 +97,7 @@ class VirtualWorker:
 
         def answer() -> None:
             self._catch_up()
-            on_answer(self._telemetry.snapshot())
+            on_answer(self.telemetry.snapshot())
 
         if self._is_looping:
             self._inbox.append(answer)
@@ -124,7 +130,7 @@ class VirtualWorker:
         for request_id, num_new in step.num_scheduled_tokens.items():
             request = scheduler.requests[request_id]
             sampled.append([] if request.is_prefill_chunk else [_TOKEN])
-            if num_new == 1:
+            if num_new <= self.coda.view.tokens_per_step.scheduled:
                 decoding.append(request.num_computed_tokens)
             else:
                 prefills.append((num_new, request.num_computed_tokens - num_new))
@@ -165,7 +171,7 @@ class VirtualWorker:
         inbox, self._inbox = self._inbox, []
         for message in inbox:
             message()
-        is_settled = not self._num_unsettled and self._clock.now_ms < self.scheduler.wake_at_ms
+        is_settled = not self._num_unsettled and self._clock.now_ms < self.coda.wake_at_ms
         if is_settled and self._num_skippable:
             self._lengths = [length + 1 for length in self._lengths]
             self._clock.after(self.timer.step_ms(self._lengths), self._end_skipped_step)
@@ -174,8 +180,8 @@ class VirtualWorker:
         self._num_skippable = 0
         if not self.scheduler.has_requests() or (is_settled and not self.scheduler.running):
             self._is_looping = False  # A live engine polls, and finds nothing until the next event.
-            if self.scheduler.wake_at_ms < float("inf") and self.scheduler.has_requests():
-                self._clock.at(self.scheduler.wake_at_ms, self._wake)
+            if self.coda.wake_at_ms < float("inf") and self.scheduler.has_requests():
+                self._clock.at(self.coda.wake_at_ms, self._wake)
             return
         self._num_unsettled = max(0, self._num_unsettled - 1)
         step, sampled, duration_ms = self.start_step()
@@ -210,7 +216,7 @@ class VirtualWorker:
     def _catch_up(self) -> None:
         if count := self._num_skipped:
             self._num_skipped = 0
-            self.scheduler.counters["scheduled_tokens"] += count * len(self._rows)
+            self.coda.counters["scheduled_tokens"] += count * len(self._rows)
             for request in self.scheduler.running:
                 request.append_output_token_ids([_TOKEN] * count)
                 request.num_computed_tokens += count
@@ -244,37 +250,30 @@ class VirtualWorker:
 
 
 def _scheduler(
+    configs: tuple[VllmConfig, KVCacheConfig],
     setup: Setup,
-    policy: Policy,
     host: Host,
     wake: Callable[[], None],
-    is_async: bool,
-    by_priority: bool,
+    without: Collection[str],
 ) -> CodaScheduler:
-    config, kv_config = engine_config(setup.capacity, policy)
-    config.scheduler_config.async_scheduling = is_async
-    config.scheduler_config.policy = "priority" if by_priority else "fcfs"
-    base: Any = CodaAsyncScheduler if is_async else CodaScheduler
+    config, kv_config = configs
 
-    class Virtual(base):
-        def now_ms(self) -> float:
-            return host.clock.now_ms
-
-        def _state_costs(self) -> StateCosts:
-            return setup.state
-
-        def _decode_costs(self) -> DecodeCosts:
-            return setup.decode
-
-        def _open_tiers(self, tiers: Tiers) -> None:
+    def controller(view: SchedulerView) -> Controller:
+        if tiers := Tiers.of(view.connector):
             tiers.chunk_bytes = tiers.chunk_tokens * setup.capacity.kv_bytes_per_token
             host.attach(tiers, setup.state.restore, setup.state.load, wake)
+        return Controller(view, tiers, lambda: setup.state, setup.decode, without)
 
+    base: Any = CodaAsyncScheduler if config.scheduler_config.async_scheduling else CodaScheduler
+
+    class Virtual(base):
         def _build_kv_connector_meta(self, connector: Any, step: SchedulerOutput) -> Any:
             step.finished_req_ids = sorted(step.finished_req_ids)  # A set's order varies by run.
             return super()._build_kv_connector_meta(connector, step)
 
     scheduler: CodaScheduler = Virtual(
+        controller,
+        lambda: host.clock.now_ms,
         vllm_config=config,
         kv_cache_config=kv_config,
         structured_output_manager=StructuredOutputManager(config),

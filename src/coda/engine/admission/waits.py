@@ -12,19 +12,17 @@ Every moment from a request's arrival to its first token is charged to one cause
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
-from typing import TYPE_CHECKING
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from coda.engine.mechanism import Mechanism
+from coda.engine.view import SchedulerView
 from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of
-
-if TYPE_CHECKING:
-    from coda.engine.scheduler import CodaScheduler
 
 MAX_REPORTED = 64
 """Current waits in one report, and as many ended ones."""
@@ -47,45 +45,49 @@ class _Account:
     reused_tokens: dict[str, int] | None = None
 
 
-class Waits:
+class Waits(Mechanism):
     """A step costs nothing for a request that merely stays in the queue.
 
-    Relies on `deferred_waiting` holding the requests that vLLM skipped over, on a resumed request
-    being among `scheduled_new_reqs`, and on `prefill_stats` lasting until the first token.
+    Relies on a resumed request being among `scheduled_new_reqs`, and on `prefill_stats` lasting
+    until the first token.
     """
 
-    def __init__(self, scheduler: "CodaScheduler") -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self,
+        view: SchedulerView,
+        fits: Callable[[Request, int], bool],
+        is_holding: Callable[[], bool],
+    ) -> None:
+        """`fits` says whether a request fits in so many blocks, and `is_holding` whether admission
+        keeps out a request that may fit.
+        """
+        self._view, self._fits, self._is_holding = view, fits, is_holding
         self._accounts: dict[str, _Account] = {}
         self._arrived: list[_Account] = []
         self._prefilling: set[_Account] = set()
         self._ended: deque[tuple[float, Wait]] = deque(maxlen=MAX_REPORTED)
-        self._now_ms = self._reported_ms = scheduler.now_ms()
+        self._now_ms = self._reported_ms = view.now_ms()
         self._is_busy, self._busy_clock_ms = False, 0.0
         self._room_at_start = 0
 
-    def arrive(self, request: Request) -> None:
+    def on_arrival(self, request: Request) -> None:
         account = _Account(request, float(request.arrival_time) * 1e3)
         self._accounts[request.request_id] = account
         self._arrived.append(account)
 
-    def start_step(self) -> None:
+    def before_step(self) -> None:
         if not self._accounts:
             return
         self._read_clock()
         self._close_answered()
         if len(self._accounts) > len(self._prefilling):
-            self._room_at_start = self._scheduler._usable_blocks()
+            self._room_at_start = self._view.usable_blocks()
 
-    def end_step(self, output: SchedulerOutput) -> None:
+    def after_step(self, output: SchedulerOutput) -> None:
         arrived, self._arrived = self._arrived, []
         if not self._accounts:
             return
-        scheduler = self._scheduler
-        self._is_busy = (
-            len(scheduler.running) >= scheduler.max_num_active_reqs
-            or output.total_num_scheduled_tokens >= scheduler.max_num_scheduled_tokens
-        )
+        self._is_busy = self._view.is_full(output.total_num_scheduled_tokens)
         for account in (*arrived, *self._find(output.preempted_req_ids or ())):
             self._enter(account, _QUEUED)
         admitted = []
@@ -96,11 +98,11 @@ class Waits:
                 admitted += self._admit(account, "loading")
             else:
                 self._enter(account, self._why_deferred(account))
-        is_holding = scheduler.holds_until_ms < inf
+        is_holding = self._is_holding()
         if admitted or is_holding:
             self._mark_passed(admitted, is_holding)
 
-    def finish(self, request: Request) -> None:
+    def on_finish(self, request: Request) -> None:
         if account := self._accounts.get(request.request_id):
             self._read_clock()
             self._close(account)
@@ -118,17 +120,17 @@ class Waits:
         """Each request with a grammar is deferred from its arrival, so there can be thousands.
         Then only those are looked at that hold blocks or that are near the head of the queue.
         """
-        scheduler, deferred = self._scheduler, self._scheduler.deferred_waiting
+        view, deferred = self._view, self._view.deferred
         if len(deferred) > MAX_REPORTED:
-            near = (*scheduler.kv_holding_waiting, *islice(scheduler.waiting, MAX_REPORTED))
+            near = (*view.waiting_with_blocks, *islice(view.waiting, MAX_REPORTED))
             return [request for request in near if request in deferred]
-        return list(deferred)
+        return deferred
 
     def _find(self, request_ids: Iterable[str]) -> list[_Account]:
         return [account for key in request_ids if (account := self._accounts.get(key))]
 
     def _read_clock(self) -> None:
-        now_ms = max(self._scheduler.now_ms(), self._now_ms)  # The wall clock can be set back.
+        now_ms = max(self._view.now_ms(), self._now_ms)  # The wall clock can be set back.
         self._busy_clock_ms += (now_ms - self._now_ms) * self._is_busy
         self._now_ms = now_ms
 
@@ -156,10 +158,7 @@ class Waits:
         self._enter(account, state)
         request = account.request
         # The connector knows where a prefix comes from only once its load has been planned.
-        if (
-            account.reused_tokens is None
-            and request.request_id not in self._scheduler.deferred_loads
-        ):
+        if account.reused_tokens is None and not self._view.is_load_deferred(request):
             account.reused_tokens = self._reused_tokens(request)
             return [account]
         return []
@@ -170,9 +169,7 @@ class Waits:
             return {}
         reused = Counter(gpu=stats.num_local_cached_tokens)
         if num_external := stats.num_external_cached_tokens:
-            sources = self._scheduler.connector.get_external_cache_hit_sources(
-                request, num_external
-            )
+            sources = self._view.connector.get_external_cache_hit_sources(request, num_external)
             for source, num_tokens in sources.items():
                 reused[_TIERS.get(source, "other")] += num_tokens
         return dict(+reused)
@@ -183,20 +180,16 @@ class Waits:
             return "intake"
         if request.num_computed_tokens:  # Its KV has arrived.
             return _QUEUED
-        if self._is_busy or not self._fits(request, self._scheduler._usable_blocks()):
+        if self._is_busy or not self._fits(request, self._view.usable_blocks()):
             return _QUEUED
         # It stays deferred until admitted. With a slot and room, what it lacks is a promotion
         # from disk or from a peer, or else a slot for its LoRA adapter.
-        return "loading" if self._scheduler.connector else "busy"
-
-    def _fits(self, request: Request, room: int) -> bool:
-        frontier = self._scheduler.frontier
-        return frontier is None or frontier.num_blocks_needed(request) <= room
+        return "loading" if self._view.connector else "busy"
 
     def _mark_passed(self, admitted: list[_Account], is_holding: bool) -> None:
         times = [account.request.arrival_time for account in admitted]
         first, last = min(times, default=inf), max(times, default=-inf)
-        room_left = self._scheduler._usable_blocks()
+        room_left = self._view.usable_blocks()
         for account in islice(self._accounts.values(), MAX_REPORTED):
             request = account.request
             if account.state != _QUEUED or not (is_holding or request.arrival_time < last):

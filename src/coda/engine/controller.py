@@ -1,0 +1,219 @@
+"""Builds the mechanisms that a policy asks for, and passes the scheduler's events to them."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from math import inf
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
+
+from coda.costs.decode import DecodeCosts
+from coda.costs.state import StateCosts
+from coda.engine.admission.admitter import Admitter, Observer
+from coda.engine.admission.frontier import Frontier
+from coda.engine.admission.gates import Gate, RankingGate
+from coda.engine.admission.hybrid import residency_of
+from coda.engine.admission.pauser import Pauser
+from coda.engine.admission.prefetch import Prefetch
+from coda.engine.admission.residency import Residency
+from coda.engine.admission.slo_gate import SloGate
+from coda.engine.admission.waits import Waits
+from coda.engine.config import worker_settings
+from coda.engine.eviction import Eviction
+from coda.engine.guard import Guard
+from coda.engine.kv.layout import Layout
+from coda.engine.kv.sessions import Sessions
+from coda.engine.log import logger
+from coda.engine.mechanism import Mechanism
+from coda.engine.tiers.stack import Tiers
+from coda.engine.view import SchedulerView
+from coda.policy.admission import FRONTIER, FewestBlocks, TieredAging
+from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
+
+OPTIONAL = ("admission", "pauses", "prefetch", "reclaim", "waits")
+"""The mechanisms that can be left out, whatever the policy. Pauses also need admission."""
+
+
+class Controller:
+    """All of Coda's decisions in one worker. No exception in a mechanism reaches vLLM: after one,
+    the policies are off until a restart. Only `waits`, which decides nothing, fails by itself.
+    """
+
+    def __init__(
+        self,
+        view: SchedulerView,
+        tiers: Tiers | None,
+        state_costs: Callable[[], StateCosts],
+        decode_costs: DecodeCosts | None,
+        without: Collection[str] = (),
+    ) -> None:
+        """`without` names the mechanisms of `OPTIONAL` to leave out."""
+        self.view, self.tiers, self.without, self._decode_costs = view, tiers, without, decode_costs
+        self.settings = worker_settings(view.config)
+        self.preset_name = self.settings.preset
+        self.counters: Counter[str] = Counter()
+        self.guard = Guard(on_failure=self._step_aside)
+        self.sessions = Sessions(Reclaim.LRU, view.now_ms, self.guard)
+        self.waits_guard = Guard("Explaining waits failed; serving on without.")
+        self.waits = None if "waits" in without else Waits(view, self._fits, self._is_holding)
+        if tiers and tiers.disk:
+            tiers.disk.now_ms = view.now_ms
+        self.layout: Layout | None = None
+        self._step_aside()  # Until the mechanisms are built.
+        with self.guard:
+            self.layout = layout = Layout(view.config, view.kv_cache_manager)
+            if layout.obstacle:
+                logger.warning("%s: requests are admitted in vLLM's own order.", layout.obstacle)
+            else:
+                self.residency, self._state_costs = residency_of(layout, tiers), state_costs()
+            self.eviction = Eviction(view, self.sessions, layout, tiers, self.residency)
+        self.set_policy(self.settings.policy, observe=self.settings.observe)
+        if self.settings.observe:
+            logger.info("Observing: every decision is vLLM's own.")
+
+    def set_policy(self, policy: Policy, *, observe: bool) -> None:
+        """Decide by `policy` from the next step on, or only count what it would decide."""
+        self.policy, self.guard.is_observing = policy, observe
+        if self.tiers:  # An observer still fills them, to count what they would have saved.
+            self.tiers.allow_reads(not observe)
+        if self.eviction is None:
+            return
+        with self.guard:
+            self.eviction.set_reclaim(Reclaim.LRU if "reclaim" in self.without else policy.reclaim)
+            self._mechanisms = [self.eviction, *self._build_admission(policy, observe)]
+            if policy.attention is not Attention.WHOLE and not observe:
+                self._mechanisms.append(RowOrder(self.view))
+
+    @property
+    def wake_at_ms(self) -> float:
+        """When a decision may change although nothing else has happened."""
+        pause_ms = self.pauser.wake_at_ms if self.pauser and self.view.running else inf
+        return min(self.admitter.wake_at_ms if self.admitter else inf, pause_ms)
+
+    def on_arrival(self, request: Request) -> None:
+        self._notify(lambda mechanism: mechanism.on_arrival(request))
+
+    def on_queued(self, request: Request) -> None:
+        if self.gate:
+            with self.guard:
+                self.gate.on_queued(request)
+
+    def on_dequeued(self, request: Request) -> None:
+        if self.gate:
+            with self.guard:
+                self.gate.on_dequeued(request)
+
+    def before_step(self) -> Request | None:
+        """Returns the running request to pause in this step, if any."""
+        self._notify(lambda mechanism: mechanism.before_step())
+        if paused := self.pauser and self.pauser.chosen:
+            self.counters["pauses"] += 1
+        return paused
+
+    def choose(self, head: Request) -> Request | None:
+        """The request that vLLM should try next in place of `head`, or None to admit nobody."""
+        if self.admitter:
+            with self.guard:
+                return self.admitter.choose(head)
+        return head
+
+    def after_step(self, output: SchedulerOutput) -> None:
+        self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
+        self._notify(lambda mechanism: mechanism.after_step(output))
+
+    def on_output(self, output: ModelRunnerOutput) -> None:
+        with self.guard:
+            self.view.tokens_per_step.observe(output.sampled_token_ids or ())
+
+    def on_preemption(self, request: Request) -> None:
+        self._notify(lambda mechanism: mechanism.on_preemption(request))
+
+    def on_finish(self, request: Request) -> None:
+        self._notify(lambda mechanism: mechanism.on_finish(request))
+
+    def on_cache_reset(self) -> None:
+        if self.eviction and self.eviction.gpu:
+            with self.guard:
+                self.eviction.gpu.ownership.clear()
+
+    def close(self) -> None:
+        if self.tiers:
+            self.tiers.close()
+
+    def _notify(self, event: Callable[[Mechanism], None]) -> None:
+        with self.guard:
+            for mechanism in self._mechanisms:
+                event(mechanism)
+        if self.waits and self.waits_guard.is_sound:
+            with self.waits_guard:
+                event(self.waits)
+
+    def _step_aside(self) -> None:
+        """Leave every decision to vLLM. The hooks in the block pool and in DRAM read the guard."""
+        self._mechanisms: list[Mechanism] = []
+        self.residency: Residency | None = None
+        self.eviction: Eviction | None = None
+        self.frontier: Frontier | None = None
+        self.gate: Gate | None = None
+        self.admitter: Admitter | None = None
+        self.pauser: Pauser | None = None
+        self.prefetch: Prefetch | None = None
+        self.cache_aware = self.view.cache_aware
+        """The window and the threshold of vLLM's cache-aware admission."""
+
+    def _build_admission(self, policy: Policy, observe: bool) -> list[Mechanism]:
+        view, self.cache_aware = self.view, self.view.cache_aware
+        self.gate = self.admitter = self.pauser = self.prefetch = None
+        if self.residency is None:
+            return []
+        with_context = policy.prefill_cost is PrefillCost.CONTEXT
+        frontier = Frontier(view, self.residency, self.tiers, self._state_costs, with_context)
+        order = Admission.FIFO if "admission" in self.without else policy.admission
+        self.frontier, self.gate = frontier, self._build_gate(order, frontier)
+        if observe:
+            self.admitter = Observer(view, frontier, self.gate or Gate(), self.guard.observed)
+        elif self.gate:
+            self.admitter = Admitter(view, frontier, self.gate, self.counters)
+        elif order is Admission.CACHE_AWARE and not (view.by_priority or view.cache_aware[0]):
+            self.cache_aware = FRONTIER, policy.cache_aware_threshold
+        if self.tiers and not observe:
+            if policy.pause and isinstance(self.gate, SloGate) and "pauses" not in self.without:
+                self.pauser = Pauser(view, self.gate, frontier)
+            if policy.prefetch and "prefetch" not in self.without:
+                self.prefetch = Prefetch(view, self.tiers, frontier)
+        return [m for m in (frontier, self.gate, self.admitter, self.pauser, self.prefetch) if m]
+
+    def _build_gate(self, order: Admission, frontier: Frontier) -> Gate | None:
+        """None where the order is vLLM's own."""
+        policy = self.policy
+        match order:
+            case Admission.TIERED_AGING:
+                return RankingGate(TieredAging(policy.tau_ms, policy.max_wait_ms), frontier)
+            case Admission.FEWEST_BLOCKS:
+                return RankingGate(FewestBlocks(), frontier)
+            case Admission.SLO_FIRST:
+                return SloGate(policy, self.view, frontier, self.sessions, self._decode_costs)
+        return None
+
+    def _fits(self, request: Request, num_blocks: int) -> bool:
+        return self.frontier is None or self.frontier.num_blocks_needed(request) <= num_blocks
+
+    def _is_holding(self) -> bool:
+        return self.admitter is not None and self.admitter.wake_at_ms < inf
+
+
+class RowOrder(Mechanism):
+    """Sorts the rows of a step by context length, so that each attention cohort is a slice.
+
+    Cohorts divide only steps of one token a row, and the model runner keeps the order of those.
+    """
+
+    def __init__(self, view: SchedulerView) -> None:
+        self._requests = view.requests
+
+    def after_step(self, output: SchedulerOutput) -> None:
+        rows = output.num_scheduled_tokens
+        if output.total_num_scheduled_tokens == len(rows) > 1:
+            ordered = sorted(rows, key=lambda row: self._requests[row].num_computed_tokens)
+            output.num_scheduled_tokens = dict.fromkeys(ordered, 1)
