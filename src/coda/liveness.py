@@ -13,7 +13,7 @@ import psutil
 TICK_S = 1.0
 MAX_STOPPED_TICKS = 5
 MAX_IDLE_TICKS = 60
-"""Without an answer, and without computing: a deadlock, or I/O that hangs."""
+"""Without an answer, and without computing or waiting for a disk: a deadlock."""
 _IDLE_CORE_SHARE = 0.02
 """Threads that only poll or keep time use less of a core than this."""
 
@@ -28,11 +28,12 @@ async def watch(answer: asyncio.Future[Any], pids: Iterable[int], max_busy_s: fl
     num_ticks = num_stopped = num_idle = 0
     last_cpu_s = 0.0
     while not (await asyncio.wait([answer], timeout=TICK_S))[0]:
-        is_stopped, cpu_s = await asyncio.to_thread(_inspect, pids)
-        is_idle = cpu_s is not None and abs(cpu_s - last_cpu_s) < _IDLE_CORE_SHARE * TICK_S
-        last_cpu_s = cpu_s or 0.0
+        states, cpu_s = await asyncio.to_thread(_inspect, pids)
+        is_computing = abs(cpu_s - last_cpu_s) >= _IDLE_CORE_SHARE * TICK_S
+        is_idle = states and not is_computing and psutil.STATUS_DISK_SLEEP not in states
+        last_cpu_s = cpu_s
         num_ticks += 1
-        num_stopped = num_stopped + 1 if is_stopped else 0
+        num_stopped = num_stopped + 1 if psutil.STATUS_STOPPED in states else 0
         num_idle = num_idle + 1 if is_idle else 0
         if num_stopped >= MAX_STOPPED_TICKS:
             return f"has been stopped by a signal for {num_stopped * TICK_S:g} s"
@@ -53,11 +54,20 @@ def family(pids: Iterable[int]) -> list[psutil.Process]:
     return found
 
 
-def _inspect(pids: Iterable[int]) -> tuple[bool, float | None]:
-    """Whether any process is stopped, and the CPU time of all. None if none can be seen."""
-    states, times_s = [], []
+def kill(processes: Iterable[psutil.Process]) -> None:
+    """Spares Python's resource tracker, which then unlinks their shared memory and exits."""
+    for process in processes:
+        with suppress(psutil.Error):
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+def _inspect(pids: Iterable[int]) -> tuple[list[str], float]:
+    """The state of each process that can be seen, and their CPU time together."""
+    states: list[str] = []
+    cpu_s = 0.0
     for process in family(pids):
         with suppress(psutil.Error):
             states.append(process.status())
-            times_s.append(sum(process.cpu_times()[:2]))
-    return psutil.STATUS_STOPPED in states, sum(times_s) if times_s else None
+            cpu_s += sum(process.cpu_times()[:2])
+    return states, cpu_s

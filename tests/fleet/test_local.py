@@ -1,4 +1,5 @@
 import asyncio
+import re
 import signal
 import subprocess
 import sys
@@ -41,6 +42,8 @@ async def test_a_hung_worker_leaves_nothing_once_its_supervisor_is_gone():
 # After SIGUSR1 it runs the code in its first argument, in the thread that serves.
 FAILING_WORKER = """
 import http.server, signal, sys, time
+from multiprocessing.shared_memory import SharedMemory
+print((segment := SharedMemory(create=True, size=1)).name, flush=True)
 class Health(http.server.BaseHTTPRequestHandler):
     status = 200
     def do_GET(self):
@@ -63,7 +66,9 @@ server.serve_forever()
         ("server.socket.close(); time.sleep(600)", "has neither answered nor computed"),
     ],
 )
-async def test_a_worker_that_cannot_serve_is_replaced(failure, cause, tmp_path, monkeypatch):
+async def test_a_worker_that_cannot_serve_is_replaced_and_leaves_nothing(
+    failure, cause, tmp_path, monkeypatch
+):
     monkeypatch.setattr(liveness, "TICK_S", 0.02)
     monkeypatch.setattr(liveness, "MAX_IDLE_TICKS", 30)
     monkeypatch.setattr(local, "LAST_WORDS_S", 0)
@@ -77,3 +82,6 @@ async def test_a_worker_that_cannot_serve_is_replaced(failure, cause, tmp_path, 
         assert await said.get() == "w is back."
         assert not alive([process])
         await worker.stop(timeout_s=0)
+    segments = re.findall(r"^psm_\w+$", worker.log_path.read_text(), re.MULTILINE)
+    assert len(segments) == 2
+    assert not any((shared_memory.FOLDER / name).exists() for name in segments)

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import aiohttp
+import psutil
 
 from coda import liveness
 from coda.errors import UserError
@@ -116,8 +117,7 @@ class LocalWorker:
         with suppress(ProcessLookupError):
             self._process.terminate()
         await self._exit_status(timeout_s)
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        _kill_group(self._process.pid)
         await asyncio.wait([self._reader], timeout=STOP_TIMEOUT_S)
         assert self._process.stdin is not None
         self._process.stdin.close()
@@ -179,6 +179,20 @@ class LocalWorker:
                     self._say(f"{self.name}:{line.partition(LOG_MARK)[2]}")
 
 
+def _kill_group(group: int) -> None:
+    """Kill a worker's processes, orphans included. They are stopped first, so none can fork."""
+
+    def is_member(process: psutil.Process) -> bool:
+        with suppress(ProcessLookupError):
+            return os.getpgid(process.pid) == group
+        return False
+
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGSTOP)
+        liveness.kill(filter(is_member, psutil.process_iter()))
+        os.killpg(group, signal.SIGCONT)
+
+
 def next_delay(delay_s: float) -> float:
     return min(2 * delay_s + 1, MAX_RESTART_DELAY_S)
 
@@ -216,8 +230,7 @@ def stop_with_supervisor() -> None:
             os.kill(worker, signal.SIGTERM)  # The id is not reused while we are in its group.
         wait_for_exit()
         os.setpgid(0, 0)
-        with suppress(ProcessLookupError):
-            os.killpg(worker, signal.SIGKILL)
+        _kill_group(worker)
         wait_for_exit()
         shared_memory.sweep()
     finally:

@@ -5,10 +5,8 @@ request before it exits, and a request that has called into the core waits forev
 """
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 
-import psutil
 from vllm import envs
 from vllm.platforms import current_platform
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -45,9 +43,7 @@ class Watchdog:
             if fault := await liveness.watch(answer, pids, max_step_s):
                 logger.error("The engine core %s. Ending it, so that the worker exits.", fault)
                 self.has_given_up = True
-                for process in liveness.family(pids):
-                    with suppress(psutil.Error):
-                        process.kill()
+                liveness.kill(liveness.family(pids))
                 return
             await asyncio.sleep(liveness.TICK_S)
 
