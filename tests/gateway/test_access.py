@@ -10,7 +10,7 @@ from yarl import URL
 from coda import wire
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
-from coda.gateway.request.access import bind
+from coda.gateway.port import bind
 from tests.gateway.answers import APIS, CHAT, MESSAGES, RESPONSES, Turn
 from tests.gateway.mocks import MockWorker, conversation, rig_of
 

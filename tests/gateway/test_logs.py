@@ -8,8 +8,8 @@ import pytest
 
 from coda.gateway.config import Limits
 from coda.gateway.net.files import ListFile
-from coda.gateway.reporting.events import Observer
 from coda.gateway.reporting.logs import JsonFormatter
+from coda.gateway.workers.events import Observer
 from tests.gateway.answers import APIS, CHAT, DONE, MESSAGES, RESPONSES, Turn
 from tests.gateway.mocks import (
     MockWorker,

@@ -7,8 +7,8 @@ import pytest
 
 from coda import wire
 from coda.gateway.config import Limits
-from coda.gateway.reporting.events import CLIENT_LEFT, Round
 from coda.gateway.reporting.scores import Scores, meets_slo
+from coda.gateway.workers.events import CLIENT_LEFT, Round
 from coda.settings import Policy, Routing
 from tests.gateway.answers import APIS, CHAT, RESPONSES, chat_chunk
 from tests.gateway.mocks import (

@@ -8,7 +8,7 @@ import pytest
 
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
-from coda.gateway.request.access import bind
+from coda.gateway.port import bind
 from tests.gateway.answers import CHAT, Turn
 from tests.gateway.certificates import certify
 from tests.gateway.mocks import MockWorker, conversation, gateway_before, rig_of, running, until

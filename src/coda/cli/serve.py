@@ -99,7 +99,7 @@ def serve(
 ) -> None:
     """Serve a model to coding agents: vLLM workers, and a gateway at one URL."""
     from coda.fleet import host, ray_start
-    from coda.gateway.request.access import bind
+    from coda.gateway.port import bind
 
     key = secrets.token_urlsafe(32)
     config = replace(front.config(switches.apply(chosen.policy).routing, slo), worker_key=key)

@@ -10,9 +10,9 @@ from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import Connection, LinkError
-from coda.gateway.reporting.events import Round
 from coda.gateway.request.protocols import SSE_COMMENT, ApiError, Protocol, WorkerRefusal
 from coda.gateway.request.replies import EventSplitter, Reply
+from coda.gateway.workers.events import Round
 from coda.gateway.workers.worker import Worker
 
 _STREAM_HEADERS = {
@@ -87,7 +87,8 @@ class Attempt:
             body += connection.take()
             if (num_bytes := max(length, len(body))) > self._max_reply_bytes:
                 raise LinkError("sent an answer that is too large")
-            fits = memory.resize(num_bytes, is_optional=True)
+            # It can pass without being held, so it leaves half of the budget to streams' events.
+            fits = memory.resize(num_bytes, only_first_half=True)
             if connection.is_complete or (body and not fits):
                 break
             await connection.wait()

@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
-from aiohttp import web
 
 from coda import wire
-from coda.gateway.net.client import REQUEST_ID_HEADER
-from coda.gateway.reporting.events import Round
+from coda.gateway.net.client import REQUEST_ID_HEADER, Client
 from coda.gateway.request.access import Caller
-from coda.gateway.request.answer_memory import AnswerMemory
 from coda.gateway.request.body import Body
 from coda.gateway.request.fields import inspect
 from coda.gateway.request.identity import identify
+from coda.gateway.request.memory import Share
 from coda.gateway.request.protocols import ApiError, Endpoint, Protocol
 from coda.gateway.workers.catalog import ANY_MODEL, Model
+from coda.gateway.workers.events import Round
 from coda.gateway.workers.pool import Pool
-from coda.gateway.workers.stored import StoredResponses
 from coda.gateway.workers.worker import Worker
 
 # vLLM copies the id into its log and its answers.
@@ -52,7 +50,7 @@ class Call:
     target: str
     headers: str
     body: Body
-    answer_memory: AnswerMemory
+    answer_memory: Share
     model: Model = ANY_MODEL
     trace_id: str | None = None
     wants_stream: bool = False
@@ -88,22 +86,15 @@ def request_id_of(headers: Mapping[str, str]) -> str:
 
 
 def prepare_call(
-    request: web.BaseRequest,
-    endpoint: Endpoint,
-    caller: Caller,
-    request_id: str,
-    body: Body,
-    answer_memory: AnswerMemory,
-    pool: Pool,
-    responses: StoredResponses,
+    client: Client, endpoint: Endpoint, caller: Caller, body: Body, answer_memory: Share, pool: Pool
 ) -> Call:
-    headers = request.headers
+    request, request_id, headers = client.request, client.request_id, client.request.headers
     lines = [f"{name}: {headers[name]}\r\n" for name in _FORWARDED_HEADERS if name in headers]
     lines.append(f"{REQUEST_ID_HEADER}: {request_id}\r\n")
     target = request.rel_url.raw_path_qs
     call = Call(endpoint, caller, request_id, target, "".join(lines), body, answer_memory)
     if endpoint.name == "stored_response":
-        call.pinned = responses.find(caller.id, request.path.split("/")[3]).worker
+        call.pinned = pool.responses.find(caller.id, request.path.split("/")[3]).worker
         return call
     if endpoint.method == "GET":
         return call
@@ -116,7 +107,7 @@ def prepare_call(
     if trace := _TRACEPARENT.match(headers.get("traceparent", "")):
         call.trace_id = trace[1]
     if endpoint.protocol is Protocol.RESPONSES and fields.previous_response_id is not None:
-        previous = responses.find(caller.id, fields.previous_response_id)
+        previous = pool.responses.find(caller.id, fields.previous_response_id)
         call.pinned, call.session = previous.worker, previous.session
         call.size += previous.size
     else:

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from coda.gateway.net.files import ListFile
 from coda.settings import Policy, Routing
-
-if TYPE_CHECKING:
-    from coda.gateway.net.files import ListFile
 
 MIB = 2**20
 
@@ -54,7 +51,7 @@ class GatewayConfig:
     workers: Sequence[str] = ()
     worker_dns: Sequence[str] = ()
     """URLs whose host stands for a worker at each of its addresses."""
-    worker_file: "ListFile | None" = None
+    worker_file: ListFile | None = None
     worker_ca: Path | None = None
     aliases: Sequence[str] = ()
     host: str = "127.0.0.1"
@@ -62,7 +59,7 @@ class GatewayConfig:
     routing: Routing = Routing.SESSION_LENGTH
     api_keys: Sequence[str] = field(default=(), repr=False)
     """Each key is one user. With none, everybody is let in, as one user."""
-    api_key_file: "ListFile | None" = None
+    api_key_file: ListFile | None = None
     admin_key: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None

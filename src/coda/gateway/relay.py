@@ -11,14 +11,14 @@ from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import ConnectError, LinkError
-from coda.gateway.reporting.events import Observers, log_failure
 from coda.gateway.reporting.metrics import Metrics
 from coda.gateway.reporting.recorder import Recorder
 from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerRefusal
 from coda.gateway.request.replies import Reply
-from coda.gateway.workers.catalog import Catalog
-from coda.gateway.workers.placement import Placement, Ticket
-from coda.gateway.workers.stored import Stored, StoredResponses
+from coda.gateway.workers.events import Observers, log_failure
+from coda.gateway.workers.placement import Ticket
+from coda.gateway.workers.pool import Pool
+from coda.gateway.workers.stored import Stored
 from coda.gateway.workers.worker import Worker
 
 MAX_FAILED_WORKERS = 2
@@ -31,9 +31,7 @@ class Shared:
     """What all relays of one gateway have in common."""
 
     config: GatewayConfig
-    placement: Placement[Worker]
-    models: Catalog
-    responses: StoredResponses
+    pool: Pool
     metrics: Metrics
     recorder: Recorder | None
     observers: Observers
@@ -123,7 +121,7 @@ class Relay:
             finally:
                 if ticket:
                     self._finish(ticket, served)
-            others = () if call.pinned else shared.models.workers_of(call.model)
+            others = () if call.pinned else shared.pool.models.workers_of(call.model)
             among = [w for w in others if w not in tried]
         try:
             raise failure
@@ -131,7 +129,7 @@ class Relay:
             del failure  # Its traceback refers to this frame, and so to the body.
 
     def _choose(self, among: list[Worker] | None) -> tuple[Worker | None, Ticket[Worker] | None]:
-        call, placement = self._call, self._shared.placement
+        call, placement = self._call, self._shared.pool.placement
         if not call.endpoint.generates:
             ready = [w for w in (placement.workers if among is None else among) if w.available]
             return (random.choice(ready) if ready else None), None
@@ -171,18 +169,18 @@ class Relay:
         self._round.response_id = self._reply.response_id
         if call.endpoint.protocol is Protocol.RESPONSES and self._reply.response_id:
             stored = Stored(stay.worker, stay.epoch, call.session, call.size)
-            self._shared.responses.add(call.caller.id, self._reply.response_id, stored)
+            self._shared.pool.responses.add(call.caller.id, self._reply.response_id, stored)
 
     def _finish(self, ticket: Ticket[Worker], served: bool) -> None:
         call, reply = self._call, self._reply
         shared, stay = self._shared, ticket.stay
-        shared.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
+        shared.pool.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
         if not reply.has_ended or reply.is_unread:
             return
         tools = self._round.tools = reply.tools if call.stated_tools is None else call.stated_tools
         if call.is_side_call:
             return
-        if call.session and shared.placement.sessions.get(call.session) is stay:
+        if call.session and shared.pool.placement.sessions.get(call.session) is stay:
             stay.worker.note_round_end(call.session, tools)
         if shared.recorder:
             counts = stay.num_tokens, reply.output_tokens

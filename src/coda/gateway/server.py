@@ -7,26 +7,26 @@ import re
 import resource
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 
 import msgspec
 from aiohttp import web
 
 from coda.gateway.calls import prepare_call, request_id_of
 from coda.gateway.config import GatewayConfig
-from coda.gateway.dashboard import routes as dashboard
+from coda.gateway.dashboard.routes import Dashboard
 from coda.gateway.net.accept import accepting
 from coda.gateway.net.client import Client
 from coda.gateway.net.tls import Certificate, trusting
+from coda.gateway.port import bind, listen
 from coda.gateway.relay import Relay, Shared
 from coda.gateway.reporting import metrics
-from coda.gateway.reporting.events import CLIENT_LEFT, Observers, log_failure, spawn
 from coda.gateway.reporting.logs import RoundLog
 from coda.gateway.reporting.recorder import Recorder, recording
 from coda.gateway.reporting.scores import Scores
-from coda.gateway.request.access import Access, Caller, Users, bind, check_key, listen
-from coda.gateway.request.answer_memory import AnswerBudget, AnswerMemory
-from coda.gateway.request.body import Body, BodyBudget
+from coda.gateway.request.access import Access, Caller, Handler, Users, check_key
+from coda.gateway.request.body import Body
+from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import (
     CANCEL_RESPONSE,
     ENDPOINTS,
@@ -38,8 +38,8 @@ from coda.gateway.request.protocols import (
     Protocol,
 )
 from coda.gateway.workers.discovery import Discovery
+from coda.gateway.workers.events import CLIENT_LEFT, Observers, log_failure, spawn
 from coda.gateway.workers.pool import Pool
-from coda.gateway.workers.stored import StoredResponses
 
 logger = logging.getLogger(__name__)
 # aiohttp reports a malformed request by quoting it, and so perhaps a prompt.
@@ -48,11 +48,10 @@ _muted = logging.Logger("coda.gateway.http", logging.CRITICAL + 1)
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/[\w-]+(/cancel)?", re.ASCII)
 # Reading pauses early until a body has been charged to the budget, which then widens this.
 _UNADMITTED_BUFFER_BYTES = 16 * 1024
+_UNCHARGED_ANSWER_BYTES = 256 * 1024
 _FIRST_LOOK_WAIT_S = 2.0
 _POLL_S = 0.02
 _SHUTTING_DOWN = "The gateway is shutting down. Retry shortly."
-
-Handler = Callable[[web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
 
 
 class Gateway:
@@ -67,23 +66,12 @@ class Gateway:
         self.observers = Observers(RoundLog()) if config.logs_rounds else Observers()
         self.pool = pool = Pool(config, self.observers)
         self.workers, self.placement, self.models = pool.workers, pool.placement, pool.models
-        self._budget = BodyBudget(limits)
-        self._answer_budget = AnswerBudget(limits.max_answer_memory_bytes)
+        self._bodies = Budget(max(limits.max_buffered_bytes, 2 * limits.max_body_bytes))
+        self._answers = Budget(limits.max_answer_memory_bytes, _UNCHARGED_ANSWER_BYTES)
         self.scores = Scores(config.slo)
         self.observers.append(self.scores)
-        self.metrics = metrics.Metrics(
-            self.placement, self._budget, self._answer_budget, self.scores
-        )
-        self._responses = StoredResponses(limits.max_sessions)
-        self._shared = Shared(
-            config,
-            self.placement,
-            self.models,
-            self._responses,
-            self.metrics,
-            recorder,
-            self.observers,
-        )
+        self.metrics = metrics.Metrics(self.placement, self._bodies, self._answers, self.scores)
+        self._shared = Shared(config, pool, self.metrics, recorder, self.observers)
         self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False
 
@@ -99,10 +87,9 @@ class Gateway:
         """An API request counts as open until its last byte has left or its client has gone."""
         path = request.rel_url.raw_path
         endpoint = ENDPOINTS.get(path) or _stored_response_endpoint(path)
-        client = Client(
-            request, request_id_of(request.headers), self.config.timing.client_timeout_s
-        )
-        status, memory = CLIENT_LEFT, AnswerMemory(self._answer_budget)
+        timeout_s = self.config.timing.client_timeout_s
+        client = Client(request, request_id_of(request.headers), timeout_s)
+        status, memory = CLIENT_LEFT, Share(self._answers)
         caller = None  # Only a request whose key was accepted takes up one of `max_requests`.
         try:
             try:
@@ -132,7 +119,7 @@ class Gateway:
                 self.metrics.count_request(endpoint.name, status)
 
     async def _answer(
-        self, client: Client, caller: Caller, endpoint: Endpoint, memory: AnswerMemory
+        self, client: Client, caller: Caller, endpoint: Endpoint, memory: Share
     ) -> web.StreamResponse:
         request = client.request
         if request.headers.get("Upgrade", "").lower() == "websocket":
@@ -143,7 +130,7 @@ class Gateway:
             self._check_ready()
             listing = msgspec.json.encode({"object": "list", "data": cards})
             return web.Response(body=listing, content_type="application/json")
-        body = Body(self._budget)
+        body = Body(self._bodies, self.config.limits.max_body_bytes)
         try:
             try:
                 await self._receive(request, body)
@@ -151,10 +138,7 @@ class Gateway:
                 if endpoint.generates and error.status in (429, 503):
                     self.observers.tell("request_refused", error.status)
                 raise
-            pool, responses = self.pool, self._responses
-            call = prepare_call(
-                request, endpoint, caller, client.request_id, body, memory, pool, responses
-            )
+            call = prepare_call(client, endpoint, caller, body, memory, self.pool)
             return await Relay(self._shared, client, call).run()
         finally:
             body.release()
@@ -249,7 +233,10 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             recording(config.record, config.limits.max_sessions)
         )
         gateway = Gateway(config, recorder)
-        stack.enter_context(dashboard.mounted(gateway))
+        dashboard = Dashboard(gateway.pool, gateway.scores, gateway.observers, config.has_keys)
+        for route in dashboard.routes():
+            gateway.mount(*route)
+        await stack.enter_async_context(_in_background(dashboard.sample()))
         server = web.Server(
             gateway.handle,
             handler_cancellation=True,

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coda import wire
 from coda.gateway.dashboard import journal, routes, views
-from coda.gateway.reporting.events import Round
 from coda.gateway.reporting.logs import JsonFormatter
+from coda.gateway.workers.events import Round
 from coda.settings import Routing
 from tests.gateway.answers import APIS, CHAT, RESPONSES
 from tests.gateway.dashboard.fleet import (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, count
 
 from coda import wire
-from coda.gateway.reporting.events import Observer, Round
+from coda.gateway.workers.events import Observer, Round
 from coda.gateway.workers.worker import Worker
 
 MAX_ENDED = 10_000

@@ -11,18 +11,17 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from aiohttp import web
 
 from coda.gateway.dashboard import views
 from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
 from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
-from coda.gateway.request.access import Access, Caller
+from coda.gateway.reporting.scores import Scores
+from coda.gateway.request.access import Access, Caller, Handler
 from coda.gateway.request.protocols import ApiError
-
-if TYPE_CHECKING:
-    from coda.gateway.server import Gateway
+from coda.gateway.workers.events import Observers
+from coda.gateway.workers.pool import Pool
 
 PATH = "/dashboard"
 DRAIN_PATH = "/admin/drain"
@@ -40,33 +39,24 @@ _HEADERS = {
 }
 
 
-@contextlib.contextmanager
-def mounted(gateway: "Gateway") -> Iterator[None]:
-    """Enter this on the gateway's loop, before it takes its first request."""
-    dashboard = _Dashboard(gateway)
-    for file in (files(__package__) / "static").iterdir():
-        if content_type := _TYPES.get(file.name.rpartition(".")[2]):
-            path = PATH if file.name == "index.html" else f"{PATH}/{file.name}"
-            handler = partial(_send_file, file.read_bytes(), content_type)
-            gateway.mount("GET", path, handler, Access.PUBLIC)
-    gateway.mount("GET", f"{PATH}/", _drop_slash, Access.PUBLIC)
-    gateway.mount("GET", f"{PATH}/state", dashboard.state, Access.USER)
-    gateway.mount("GET", f"{PATH}/request", dashboard.request, Access.USER)
-    for method in ("POST", "DELETE"):
-        gateway.mount(method, DRAIN_PATH, dashboard.drain, Access.ADMIN)
-    sampling = asyncio.create_task(dashboard.sample())
-    try:
-        yield
-    finally:
-        sampling.cancel()
-
-
-class _Dashboard:
-    def __init__(self, gateway: "Gateway") -> None:
-        self._gateway, self._slo = gateway, gateway.scores.slo
+class Dashboard:
+    def __init__(self, pool: Pool, scores: Scores, observers: Observers, has_keys: bool) -> None:
+        self._pool, self._scores, self._slo, self._has_keys = pool, scores, scores.slo, has_keys
         self._journal = Journal()
-        self._trends = Trends(gateway.scores, gateway.workers)
-        gateway.observers.append(self._journal)
+        self._trends = Trends(scores, pool.workers)
+        observers.append(self._journal)
+
+    def routes(self) -> Iterator[tuple[str, str, Handler, Access]]:
+        for file in (files(__package__) / "static").iterdir():
+            if content_type := _TYPES.get(file.name.rpartition(".")[2]):
+                path = PATH if file.name == "index.html" else f"{PATH}/{file.name}"
+                handler = partial(_send_file, file.read_bytes(), content_type)
+                yield "GET", path, handler, Access.PUBLIC
+        yield "GET", f"{PATH}/", _drop_slash, Access.PUBLIC
+        yield "GET", f"{PATH}/state", self.state, Access.USER
+        yield "GET", f"{PATH}/request", self.request, Access.USER
+        for method in ("POST", "DELETE"):
+            yield method, DRAIN_PATH, self.drain, Access.ADMIN
 
     async def sample(self) -> None:
         while True:
@@ -80,15 +70,15 @@ class _Dashboard:
         if text := request.query.get("find"):
             entries = [entry for entry in entries if views.matches(entry, text)]
             found = next((e.serial for e in entries if e.round.request_id == text), None)
-        self._gateway.scores.catch_up()
-        now, slo, trends, workers = time.monotonic(), self._slo, self._trends, self._gateway.workers
+        self._scores.catch_up()
+        now, slo, trends, workers = time.monotonic(), self._slo, self._trends, self._pool.workers
         history = [figures for figures in trends.history if figures.at >= now - trend_s]
         return _json(
             {
                 "now": now,
                 "user": caller.name,
                 "is_admin": caller.is_admin,
-                "sees_all": caller.is_admin or not self._gateway.config.has_keys,
+                "sees_all": caller.is_admin or not self._has_keys,
                 "slo": [slo.slo_ttft_ms, slo.slo_ttft_ms_per_1k, slo.slo_tbt_ms],
                 "history": [figures._asdict() for figures in (*history, trends.of_fleet(now))],
                 "policies": views.policies(workers, trends, now),
@@ -107,7 +97,7 @@ class _Dashboard:
 
     async def drain(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         """POST drains the worker, and DELETE puts it back."""
-        pool = self._gateway.pool
+        pool = self._pool
         worker = pool.find(request.query.get("worker", ""))
         if worker is None:
             raise ApiError(404, "No such worker. Name one by its URL, as ?worker=URL.")
@@ -118,7 +108,7 @@ class _Dashboard:
         )
 
     def _visible(self, caller: Caller) -> Iterator[Entry]:
-        if caller.is_admin or not self._gateway.config.has_keys:
+        if caller.is_admin or not self._has_keys:
             return iter(self._journal)
         return (entry for entry in self._journal if entry.round.user_id == caller.id)
 

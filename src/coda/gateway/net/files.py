@@ -7,12 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from coda.errors import UserError
-from coda.gateway.config import MIB
 from coda.settings import format_size
 
 logger = logging.getLogger(__name__)
 
-MAX_FILE_BYTES = 4 * MIB
+MAX_FILE_BYTES = 4 * 2**20
 
 
 def read_bytes(path: Path, flag: str) -> bytes:

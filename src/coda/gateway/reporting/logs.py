@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from coda.gateway.reporting.events import Observer, Round
+from coda.gateway.workers.events import Observer, Round
 
 _rounds = logging.getLogger("coda.gateway.rounds")
 

@@ -18,8 +18,7 @@ from prometheus_client.registry import Collector
 
 from coda.gateway.net.link import LinkError
 from coda.gateway.reporting.scores import TTFT_BOUNDS_S, Scores, Tally
-from coda.gateway.request.answer_memory import AnswerBudget
-from coda.gateway.request.body import BodyBudget
+from coda.gateway.request.memory import Budget
 from coda.gateway.workers.placement import Placement
 from coda.gateway.workers.worker import Worker
 from coda.policy.routing import Decision, Reason
@@ -52,15 +51,11 @@ class Metrics(Collector):
     """What every request touches is a plain number, which `collect` reads when it is scraped."""
 
     def __init__(
-        self,
-        placement: Placement[Worker],
-        budget: BodyBudget,
-        answers: AnswerBudget,
-        scores: Scores,
+        self, placement: Placement[Worker], bodies: Budget, answers: Budget, scores: Scores
     ) -> None:
         self.num_open = 0
-        self._placement, self._budget, self._scores = placement, budget, scores
-        self._answers = answers
+        self._placement, self._scores = placement, scores
+        self._bodies, self._answers = bodies, answers
         self._requests: dict[tuple[str, int], int] = {}
         self._decisions = dict.fromkeys(Reason, 0)
         self._distance_before = self._distance_after = 0.0
@@ -132,7 +127,7 @@ class Metrics(Collector):
         yield from (requests, decisions, distance)
         for name, meaning, value in (
             ("open_requests", "Requests in progress.", self.num_open),
-            ("buffered_bytes", "Request bodies in memory.", self._budget.num_bytes),
+            ("buffered_bytes", "Request bodies in memory.", self._bodies.num_bytes),
             ("buffered_answer_bytes", "Large answers in memory.", self._answers.num_bytes),
             ("sessions", "Sessions remembered.", len(self._placement.sessions)),
             (

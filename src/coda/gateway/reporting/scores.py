@@ -12,7 +12,7 @@ from operator import add, sub
 from typing import Any
 
 from coda import wire
-from coda.gateway.reporting.events import CLIENT_LEFT, Observer, Round
+from coda.gateway.workers.events import CLIENT_LEFT, Observer, Round
 from coda.gateway.workers.worker import Worker
 from coda.settings import Policy
 

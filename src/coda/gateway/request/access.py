@@ -1,26 +1,22 @@
 """Who may call: API keys, and the address that the gateway listens on."""
 
-import errno
 import hashlib
-import ipaddress
 import logging
 import re
-import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
+
+from aiohttp import web
 
 from coda import wire
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
-from coda.gateway.net.tls import Certificate
-from coda.gateway.reporting.recorder import open_trace
 from coda.gateway.request.protocols import ApiError
 
 logger = logging.getLogger(__name__)
 
 MAX_NAME_CHARS = 128
-_MAX_UNSENT_BYTES = 128 * 1024
 _LOOKS_LIKE_MORE_FIELDS = re.compile(r"=|\s(?:#|//)|\t")
 _KEY = re.compile(r"[!-~]+")
 
@@ -41,6 +37,7 @@ class Caller(NamedTuple):
 
 
 ANYONE = Caller("anyone", "anyone")
+Handler = Callable[[web.BaseRequest, Caller], Awaitable[web.StreamResponse]]
 
 
 def check_key(key: str, what: str) -> None:
@@ -140,56 +137,3 @@ class Users:
             if key and (caller := self._callers.get(digest := _digest(key))):
                 return caller._replace(is_admin=True) if digest == self._admin_digest else caller
         return None
-
-
-def bind(config: GatewayConfig) -> socket.socket:
-    """Take the port, and find the mistakes that need no worker to show.
-
-    Connections are refused until the gateway serves the socket.
-    """
-    if config.record:
-        open_trace(config.record).close()
-    Users(config)
-    if config.tls_cert:
-        Certificate(config.tls_cert, config.tls_key)
-    place = f"{config.host}:{config.port}"
-    try:
-        family, kind, _, _, address = socket.getaddrinfo(
-            config.host or None, config.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )[0]
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"Cannot listen on {place}: {error}. Check --host.") from None
-    is_public = not ipaddress.ip_address(address[0]).is_loopback
-    if is_public and not config.has_keys and not config.allow_public_without_key:
-        raise UserError(
-            f"Other machines can reach {place}, and no API key is set. "
-            "Pass --api-key or --api-key-file, or else --allow-public-without-key."
-        )
-    sock = socket.socket(family, kind)
-    try:
-        try:
-            sock.bind(address)
-        except OSError:
-            # Reuse passes over a predecessor's closed connections. It comes second because it
-            # also lets another server bind the port for as long as this one is not listening.
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            sock.bind(address)
-    except OSError as error:
-        sock.close()
-        if error.errno == errno.EADDRINUSE:
-            raise UserError(f"{place} is in use. Stop what uses it, or pass --port.") from None
-        raise UserError(
-            f"Cannot listen on {place}: {error.strerror}. Check --host and --port."
-        ) from None
-    return sock
-
-
-def listen(sock: socket.socket, backlog: int) -> None:
-    # Connections inherit this, so that a successor can take the port at once.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    # And this: the kernel would otherwise hold megabytes for each client that stops reading.
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
-    try:
-        sock.listen(backlog)
-    except OSError:
-        raise UserError("Another server has taken the port. Stop it, or pass --port.") from None

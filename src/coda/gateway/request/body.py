@@ -10,7 +10,8 @@ import zstandard
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from coda.gateway.config import MIB, Limits
+from coda.gateway.config import MIB
+from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import ApiError
 from coda.settings import format_size
 
@@ -23,24 +24,13 @@ _INFLATERS: dict[str, Callable[[io.BytesIO], gzip.GzipFile | zstandard.ZstdDecom
 }
 
 
-class BodyBudget:
-    """The memory that all bodies share."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.max_body_bytes = limits.max_body_bytes
-        self.max_bytes = max(limits.max_buffered_bytes, 2 * limits.max_body_bytes)
-        self.num_bytes = 0
-
-
 class Body:
     """One request's bytes, charged to the budget until `release`."""
 
-    __slots__ = ("_budget", "_charged", "_compressed_bytes", "data")
-
-    def __init__(self, budget: BodyBudget) -> None:
+    def __init__(self, budget: Budget, max_bytes: int) -> None:
         self.data: bytes | bytearray = b""
-        self._budget = budget
-        self._charged = self._compressed_bytes = 0
+        self._share, self._max_bytes = Share(budget), max_bytes
+        self._compressed_bytes = 0
 
     async def receive(self, request: web.BaseRequest, timeout_s: float) -> None:
         encoding = request.headers.get("Content-Encoding", "identity").strip().lower()
@@ -67,11 +57,11 @@ class Body:
 
     @property
     def is_memory_tight(self) -> bool:
-        return self._budget.num_bytes > self._budget.max_bytes // 2
+        return self._share.budget.num_bytes > self._share.budget.max_bytes // 2
 
     def release(self) -> None:
-        self._budget.num_bytes -= self._charged
-        self.data, self._charged = b"", 0
+        self.data = b""
+        self._share.resize(0)
 
     async def _inflate(self, encoding: str) -> None:
         reader = _INFLATERS[encoding](io.BytesIO(self.data))
@@ -92,12 +82,8 @@ class Body:
         self.data += piece
 
     def _reserve(self, body_bytes: int) -> None:
-        budget = self._budget
-        if body_bytes > budget.max_body_bytes:
-            limit = format_size(budget.max_body_bytes)
+        if body_bytes > self._max_bytes:
+            limit = format_size(self._max_bytes)
             raise ApiError(413, f"The request's body is over the limit of {limit}.")
-        if (more := self._compressed_bytes + body_bytes - self._charged) > 0:
-            if budget.num_bytes + more > budget.max_bytes:
-                raise ApiError(429, "The memory for waiting requests is full. Retry shortly.")
-            budget.num_bytes += more
-            self._charged += more
+        if not self._share.resize(max(self._compressed_bytes + body_bytes, self._share.num_bytes)):
+            raise ApiError(429, "The memory for waiting requests is full. Retry shortly.")

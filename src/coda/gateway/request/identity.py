@@ -1,7 +1,8 @@
 """Which session a request belongs to, with no help from the client beyond what it sends anyway."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import xxhash
@@ -53,7 +54,7 @@ class _Message(msgspec.Struct, gc=False):
 
 _decode_message = msgspec.json.Decoder(_Message).decode
 _decode_content = msgspec.json.Decoder(str | list[_Block] | None).decode
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+T = TypeVar("T")
 
 
 def identify(
@@ -104,7 +105,7 @@ def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
     digest = xxhash.xxh3_128(seed=seed)
     for raw in (fields.system, fields.instructions):
         if raw:
-            _add(digest, _read_content(raw))
+            _add(digest, _decode(_decode_content, raw))
     model_has_the_turn = True
     for raw in head:
         message = _read(raw)
@@ -116,22 +117,17 @@ def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
     yield digest.hexdigest()
 
 
-def _read(raw: Raw) -> _Message:
-    try:
+def _decode(decode: Callable[[Raw], T], raw: Raw) -> T | str:
+    """A digest of the bytes stands in for what is too large to decode, or has an unknown shape."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         if len(raw) <= _MAX_DECODED_BYTES:
-            return _decode_message(raw)
-    except _UNREADABLE:
-        pass
-    return _Message(content=xxhash.xxh3_128_hexdigest(memoryview(raw)))
-
-
-def _read_content(raw: Raw) -> str | list[_Block] | None:
-    try:
-        if len(raw) <= _MAX_DECODED_BYTES:
-            return _decode_content(raw)
-    except _UNREADABLE:
-        pass
+            return decode(raw)
     return xxhash.xxh3_128_hexdigest(memoryview(raw))
+
+
+def _read(raw: Raw) -> _Message:
+    message = _decode(_decode_message, raw)
+    return _Message(content=message) if isinstance(message, str) else message
 
 
 def _add(digest: xxhash.xxh3_128, content: str | list[_Block] | None) -> None:

@@ -12,8 +12,8 @@ import msgspec
 from coda import wire
 from coda.gateway.config import Timing
 from coda.gateway.net.link import MAX_IDLE_S, Connection, LinkError, exchange
-from coda.gateway.reporting.events import Observers
 from coda.gateway.workers.catalog import Catalog
+from coda.gateway.workers.events import Observers
 from coda.gateway.workers.placement import Placement
 from coda.gateway.workers.worker import Worker
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.link import Link, parse_address
-from coda.gateway.reporting.events import Observers, log_failure, spawn
 from coda.gateway.workers.catalog import Catalog
+from coda.gateway.workers.events import Observers, log_failure, spawn
 from coda.gateway.workers.monitor import Monitor
 from coda.gateway.workers.placement import Placement
+from coda.gateway.workers.stored import StoredResponses
 from coda.gateway.workers.worker import Worker
 from coda.policy.routing import Arrival, Decision, Reason, Router, W
 
@@ -57,6 +58,7 @@ class Pool:
         router = _GuardedRouter(config.routing)
         self.placement = Placement(self.workers, router, config.limits.max_sessions)
         self.models = Catalog(self.workers, config.aliases)
+        self.responses = StoredResponses(config.limits.max_sessions)
         self._config, self._observers = config, observers
         self._members: dict[str, _Member] = {}
         self._tasks: set[asyncio.Task[None]] = set()
