@@ -6,27 +6,27 @@ Readers ignore unknown fields and later fields have defaults, so versions can be
 import msgspec
 
 WIRE_VERSION = 1
-"""Grows only with a change that an older reader would misread. New fields leave it alone."""
+"""Raise this only for a change that an older reader would misread, not for a new field."""
 
 SESSION_HEADER = "X-Session-ID"
-"""The session's key, set by the gateway. vLLM carries it to the scheduler."""
+"""The key of a session, which is one agent's conversation. vLLM carries it to the scheduler."""
 MAX_SESSION_KEY_CHARS = 128
 USER_HEADER = "X-Coda-User"
 """The user's id, set by the gateway on every request that generates, and never by a client."""
 
 TOOLS_HEADER = "X-Coda-Tools"
-"""From a replaying client: a JSON list of the tools that this round's response stands for."""
+"""A JSON list of tool names. A client that replays a trace says what the real answer called."""
 MAX_TOOLS = 32
 MAX_TOOL_NAME_CHARS = 128
 
 WORKER_KEY_VARIABLE = "CODA_WORKER_KEY"
-"""Where set, a worker demands this Bearer key on every route but `/health`."""
+"""If this is set, a worker demands this Bearer key on every route but `/health`."""
 
 ADMIN_KEY_VARIABLE = "CODA_ADMIN_KEY"
 """The Bearer key of the routes that change a running server. Without it they are off."""
 
 LOG_MARK = "[coda]"
-"""Sets Coda's lines apart from vLLM's in a worker's log."""
+"""Marks Coda's lines in a worker's log."""
 
 SNAPSHOT_PATH = "/coda/snapshot"
 """GET: a `Snapshot`. Unmodified vLLM answers 404."""
@@ -40,7 +40,7 @@ POLICY_PATH = "/coda/policy"
 # A worker's modes. They are plain strings, so that a reader survives one that it does not know.
 ACTIVE = "active"
 OBSERVING = "observing"
-"""Every decision is vLLM's own, and Coda counts where it would have differed."""
+"""vLLM makes every decision, and Coda counts those that it would have made differently."""
 STEPPED_ASIDE = "stepped-aside"
 """A policy has failed. The worker serves as stock vLLM until it is restarted."""
 
@@ -75,7 +75,7 @@ def session_of(session_id: str | None) -> str | None:
 
 
 class Residency(msgspec.Struct, frozen=True, array_like=True):
-    """A session's reusable prefix, as consecutive runs of tokens from the fastest tier down."""
+    """A session's cached prefix: the first tokens on the GPU, the next in DRAM, then on disk."""
 
     gpu_tokens: int = 0
     dram_tokens: int = 0
@@ -103,7 +103,7 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     """What it is waiting for now. Empty once it has its first token, or has ended."""
     prompt_tokens: int = 0
     reused_tokens: dict[str, int] = {}
-    """By where they lay: `gpu`, `dram`, `disk` or `other`."""
+    """By where they were cached: `gpu`, `dram`, `disk` or `other`."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
@@ -119,21 +119,21 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     num_running: int = 0
     num_waiting: int = 0
     room_tokens: int | None = None
-    """The context that could still start at once, after those that wait. Negative in overload."""
+    """Free KV memory in tokens, less what the waiting requests need. Negative in overload."""
     decode_lengths: list[int] = []
     sessions: dict[str, Residency] = {}
     """The most recently active sessions that have any prefix left, by session key."""
     knows_sessions: bool = True
-    """False where `sessions` is empty because the worker cannot tell, not because KV is gone."""
+    """False if the worker does not track sessions, so that an empty `sessions` means nothing."""
     coda_version: str = ""
     preset: str = ""
     mode: str = ACTIVE
     host: str = ""
-    """Equal for workers that read each other's DRAM. Empty for one that reads nobody's."""
+    """The same for workers that can load KV from each other's DRAM. Empty if this one cannot."""
     tiers: dict[str, TierUsage] = {}
-    """Of `gpu`, `dram` and `disk`, those that it has. A host's workers report the same disk."""
+    """By tier: `gpu`, `dram` and `disk`. All workers of a host report the same disk."""
     waits: list[Wait] = []
-    """Of the requests that have waited longest so far, and of those whose wait has just ended."""
+    """For the requests that have waited longest so far, and those whose wait has just ended."""
     observed: dict[str, int] = {}
     """While observing: by kind, the decisions seen and those that Coda would have changed."""
 
@@ -146,7 +146,7 @@ class RoundEnd(msgspec.Struct, frozen=True):
 
 
 class Switch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What is left out stays as it is. An unknown field is refused: it would not be obeyed."""
+    """A change of policy. Omitted fields keep their values, and unknown fields are refused."""
 
     preset: str | None = None
     observe: bool | None = None
@@ -159,7 +159,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     mechanisms: dict[str, str] = {}
     """In force: `admission`, `pause`, `reclaim`, `prefetch`, `attention`, `tiers` and `layout`."""
     failed: list[str] = []
-    """Of `policies`, `attention` and `waits`, those that are off after an exception."""
+    """The parts that are off after an exception: `policies`, `attention` or `waits`."""
     notes: list[str] = []
     """What has fallen back, or needs a restart, and why."""
     observed: dict[str, int] = {}

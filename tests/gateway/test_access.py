@@ -129,7 +129,7 @@ def test_public_address_without_a_key_is_refused_before_binding():
         bind(GatewayConfig(host="0.0.0.0", port=0))
 
 
-def test_port_is_held_from_binding_on():
+def test_port_is_drained_by_operator_from_binding_on():
     with bind(GatewayConfig(port=0)) as held:
         assert held.family == socket.AF_INET
         with pytest.raises(UserError, match="is in use"):

@@ -156,7 +156,7 @@ async def test_stream_that_ends_early_moves_or_ends_in_an_error_wherever_it_ends
         for number, next_event in enumerate(events):
             for fragment in (b"", b": keep-alive\n\n", next_event[:10], next_event[:-1]):
                 workers[0].script = ending_after([*events[:number], fragment])
-                rig.gateway.workers[0].turn = rig.gateway.workers[0].num_strikes = 0
+                rig.gateway.workers[0].turn = rig.gateway.workers[0].num_failures = 0
                 body = conversation(path, f"{number} {fragment}", stream=True)
                 answer = await (await rig.post(path, body)).read()
                 assert workers[0].seen[-1].json == body

@@ -66,7 +66,7 @@ def test_session_is_found_in_snapshots_after_the_gateway_restarted(books):
 
 def test_arriving_length_is_the_reported_prompt_plus_the_new_input(books):
     serve_round(books, 1000, prompt_tokens=600)
-    assert books.place("s", 1100).stay.num_tokens == 700
+    assert books.place("s", 1100).round.num_tokens == 700
 
 
 def test_refused_request_leaves_its_session_as_it_was(books):

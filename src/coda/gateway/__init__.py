@@ -1,1 +1,1 @@
-"""The HTTP front: protocols, session identity and the worker pool."""
+"""The HTTP server that clients call. It routes each request to a worker, and relays the answer."""

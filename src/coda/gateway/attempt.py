@@ -10,7 +10,7 @@ from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import Connection, LinkError
-from coda.gateway.request.protocols import SSE_COMMENT, ApiError, Protocol, WorkerRefusal
+from coda.gateway.request.protocols import SSE_COMMENT, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import EventSplitter, Reply
 from coda.gateway.workers.events import Round
 from coda.gateway.workers.worker import Worker
@@ -50,7 +50,7 @@ class Attempt:
     async def run(self) -> web.StreamResponse:
         """Returns a whole answer unsent, or a stream of which only the end is left to write.
 
-        Raises `LinkError` or `WorkerRefusal` if the worker fails.
+        Raises `LinkError` or `WorkerError` if the worker fails.
         """
         call, worker = self._call, self._worker
         connection = await worker.link.acquire()
@@ -93,8 +93,8 @@ class Attempt:
                 break
             await connection.wait()
         if status >= 300:
-            raise WorkerRefusal(status, bytes(body))
-        self._worker.num_heard += self._call.endpoint.generates
+            raise WorkerError(status, bytes(body))
+        self._worker.num_outputs += self._call.endpoint.generates
         headers = {"Content-Type": content_type}
         if not connection.is_complete:
             response = web.StreamResponse(status=status, headers=headers)
@@ -118,7 +118,7 @@ class Attempt:
         await self._client.write(start)
         try:
             while (data := connection.take()) or not connection.is_complete:
-                self._worker.num_heard += 1
+                self._worker.num_outputs += 1
                 await (self._client.write(data) if data else connection.wait())
         except LinkError:  # Inside a JSON body, only a broken connection can signal an error.
             self._round.status = 502
@@ -157,7 +157,7 @@ class Attempt:
         had_output, num_events = reply.has_output, reply.num_events
         events = reply.read_events(splitter.feed(data))
         # Only output shows progress: vLLM opens streams and sends comments with a stuck engine too.
-        self._worker.num_heard += reply.num_events - num_events
+        self._worker.num_outputs += reply.num_events - num_events
         self._round.response_id = reply.response_id
         if reply.has_output:
             self._round.output_tokens = reply.output_tokens
@@ -185,7 +185,7 @@ class Attempt:
             return False
         reply.num_events += data.count(b"\n\n")
         self._round.output_tokens = reply.output_tokens
-        self._worker.num_heard += 1
+        self._worker.num_outputs += 1
         self._num_quiet_ticks = 0
         return True
 

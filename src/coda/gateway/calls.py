@@ -1,4 +1,4 @@
-"""From a client's request to what is sent on: the target, the headers, and the session."""
+"""Turns a client's request into a `Call`: what the worker is sent, and what routing needs."""
 
 import random
 import re
@@ -24,7 +24,7 @@ from coda.gateway.workers.worker import Worker
 # vLLM copies the id into its log and its answers.
 _REQUEST_ID = re.compile(r"[\w.:/+=@|-]{1,128}", re.ASCII)
 _TRACEPARENT = re.compile(r"[\da-f]{2}-([\da-f]{32})-", re.ASCII)
-# Only these pass. Among the rest are the client's key, and vLLM's priority, rank and session.
+# All others are dropped, including the client's key and the headers that control the engine.
 _FORWARDED_HEADERS = (
     "Content-Type",
     "Accept",
@@ -59,7 +59,7 @@ class Call:
     size: int = 0
     """The prompt's estimated tokens."""
     stated_tools: list[str] | None = None
-    """What a replaying client says that the response stands for."""
+    """From `wire.TOOLS_HEADER`. They are reported in place of the answer's own tool calls."""
     pinned: Worker | None = None
     """The only worker that can answer, because it holds a stored response."""
 
@@ -80,7 +80,7 @@ class Call:
 
 
 def request_id_of(headers: Mapping[str, str]) -> str:
-    """The client's, if it is a plain one."""
+    """The client's own id if it is safe to log, and otherwise a new one."""
     given = headers.get(REQUEST_ID_HEADER)
     return given if given and _REQUEST_ID.fullmatch(given) else f"{_random_bits(128):032x}"
 

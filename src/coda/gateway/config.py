@@ -1,4 +1,4 @@
-"""What a gateway is started with."""
+"""The gateway's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Limits:
     max_answer_memory_bytes: int = 256 * MIB
     """All large answers and events held at once."""
     max_sessions: int = 100_000
-    """Sessions remembered, and as many stored responses."""
+    """How many sessions are remembered. The same limit applies to stored responses."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,18 +31,18 @@ class Timing:
     probe_interval_s: float = 1.0
     snapshot_interval_s: float = 0.25
     health_timeout_s: float = 10.0
-    """For connecting, too."""
+    """How long a worker may take to answer a probe, or to accept a connection."""
     stall_timeout_s: float = 120.0
     """How long a worker that has requests may show no progress."""
     heartbeat_s: float = 5.0
     header_wait_s: float = 30.0
-    """How long a stream's HTTP status waits for the worker's, before heartbeats must begin."""
+    """How long a stream waits for the worker's HTTP status before we send 200 and heartbeats."""
     client_timeout_s: float = 120.0
     """How long a client may take to send its body, or leave its answer unread."""
     drain_timeout_s: float = 30.0
-    """For the gateway's shutdown, and for a worker's removal."""
+    """How long open requests may run after SIGTERM, or on a worker that is being removed."""
     reload_interval_s: float = 1.0
-    """A watched file is taken once it reads the same twice in a row."""
+    """How often watched files are read. A change applies once two reads in a row agree."""
     dns_interval_s: float = 5.0
 
 
@@ -50,7 +50,7 @@ class Timing:
 class GatewayConfig:
     workers: Sequence[str] = ()
     worker_dns: Sequence[str] = ()
-    """URLs whose host stands for a worker at each of its addresses."""
+    """URLs whose host name is looked up. Each of its addresses is a worker."""
     worker_file: ListFile | None = None
     worker_ca: Path | None = None
     aliases: Sequence[str] = ()

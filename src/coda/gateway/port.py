@@ -14,7 +14,7 @@ _MAX_UNSENT_BYTES = 128 * 1024
 
 
 def bind(config: GatewayConfig) -> socket.socket:
-    """Take the port, and find the mistakes that need no worker to show.
+    """Take the port, and check the trace file, the keys and the certificate.
 
     Connections are refused until the gateway serves the socket.
     """
@@ -41,8 +41,8 @@ def bind(config: GatewayConfig) -> socket.socket:
         try:
             sock.bind(address)
         except OSError:
-            # Reuse passes over a predecessor's closed connections. It comes second because it
-            # also lets another server bind the port for as long as this one is not listening.
+            # SO_REUSEADDR ignores an earlier gateway's closed connections. It is the second choice
+            # because it also lets another server bind the port until this one listens.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             sock.bind(address)
     except OSError as error:
@@ -56,9 +56,9 @@ def bind(config: GatewayConfig) -> socket.socket:
 
 
 def listen(sock: socket.socket, backlog: int) -> None:
-    # Connections inherit this, so that a successor can take the port at once.
+    # Connections inherit this, so that the next gateway can take the port at once.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    # And this: the kernel would otherwise hold megabytes for each client that stops reading.
+    # Without this, the kernel would hold megabytes for each client that stops reading.
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
     try:
         sock.listen(backlog)

@@ -13,7 +13,7 @@ from coda.gateway.net.client import Client
 from coda.gateway.net.link import ConnectError, LinkError
 from coda.gateway.reporting.metrics import Metrics
 from coda.gateway.reporting.recorder import Recorder
-from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerRefusal
+from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import Reply
 from coda.gateway.workers.events import Observers, log_failure
 from coda.gateway.workers.placement import Ticket
@@ -44,12 +44,12 @@ class Relay:
         self._shared, self._client, self._call = shared, client, call
         self._round = call.as_round(time.monotonic())
         self._reply = Reply(call.endpoint.protocol)
-        """Of the latest attempt."""
+        """What has been read from the latest attempt's answer."""
 
     async def run(self) -> web.StreamResponse:
         """Returns the response for `Client.end`. Raises `ApiError` only if none has begun."""
         round_, client = self._round, self._client
-        self._tell("round_started")
+        self._notify("round_started")
         try:
             return await self._try_workers()
         except ConnectionError:
@@ -74,11 +74,11 @@ class Relay:
             round_.is_output_estimated = not reply.has_output_count
             if reply.has_ended:
                 round_.status, round_.output_tokens = 200, reply.output_tokens
-            self._tell("round_ended")
+            self._notify("round_ended")
 
-    def _tell(self, event: str) -> None:
+    def _notify(self, event: str) -> None:
         if self._call.endpoint.generates:
-            self._shared.observers.tell_soon(event, self._round)
+            self._shared.observers.notify_soon(event, self._round)
 
     async def _try_workers(self) -> web.StreamResponse:
         call, shared = self._call, self._shared
@@ -100,10 +100,10 @@ class Relay:
                 response = await attempt.run()
             except ConnectError as error:
                 served = False
-                # A timeout or a shortage of sockets may be our own overload. The probes will tell.
+                # A timeout or a shortage of sockets may be our own overload, so leave it to probes.
                 if isinstance(error.__cause__, ConnectionRefusedError):
                     worker.eject(str(error))
-            except (LinkError, WorkerRefusal) as error:
+            except (LinkError, WorkerError) as error:
                 served = False
                 failure = _as_failure(error)
                 is_busy = failure.status in _BUSY_STATUSES
@@ -114,9 +114,9 @@ class Relay:
             else:
                 if ticket:
                     self._remember_response(ticket)
-                    worker.num_strikes = 0
+                    worker.num_failures = 0
                     if suspect:
-                        suspect.strike()
+                        suspect.count_failure()
                 return response
             finally:
                 if ticket:
@@ -144,9 +144,9 @@ class Relay:
             worker.round_ends.pop(call.session, None)  # The session is no longer idle.
         round_ = self._round
         round_.decision, round_.placed_at = ticket.decision, time.monotonic()
-        round_.prompt_tokens, round_.response_id = ticket.stay.num_tokens, None
+        round_.prompt_tokens, round_.response_id = ticket.round.num_tokens, None
         round_.num_attempts += 1
-        self._tell("round_placed")
+        self._notify("round_placed")
         return worker, ticket
 
     def _new_attempt(self, worker: Worker, ticket: Ticket[Worker] | None) -> Attempt:
@@ -157,7 +157,7 @@ class Relay:
                 round_.first_token_at = time.monotonic()
                 self._remember_response(ticket)
                 self._shared.metrics.first_event.observe(round_.first_token_at - round_.started_at)
-                self._tell("round_first_token")
+                self._notify("round_first_token")
 
         config = self._shared.config
         attempt = Attempt(self._call, self._client, worker, round_, config, on_first_output)
@@ -165,31 +165,31 @@ class Relay:
         return attempt
 
     def _remember_response(self, ticket: Ticket[Worker]) -> None:
-        call, stay = self._call, ticket.stay
+        call, placed = self._call, ticket.round
         self._round.response_id = self._reply.response_id
         if call.endpoint.protocol is Protocol.RESPONSES and self._reply.response_id:
-            stored = Stored(stay.worker, stay.epoch, call.session, call.size)
+            stored = Stored(placed.worker, placed.epoch, call.session, call.size)
             self._shared.pool.responses.add(call.caller.id, self._reply.response_id, stored)
 
     def _finish(self, ticket: Ticket[Worker], served: bool) -> None:
         call, reply = self._call, self._reply
-        shared, stay = self._shared, ticket.stay
+        shared, placed = self._shared, ticket.round
         shared.pool.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
         if not reply.has_ended or reply.is_unread:
             return
         tools = self._round.tools = reply.tools if call.stated_tools is None else call.stated_tools
         if call.is_side_call:
             return
-        if call.session and shared.pool.placement.sessions.get(call.session) is stay:
-            stay.worker.note_round_end(call.session, tools)
+        if call.session and shared.pool.placement.sessions.get(call.session) is placed:
+            placed.worker.note_round_end(call.session, tools)
         if shared.recorder:
-            counts = stay.num_tokens, reply.output_tokens
+            counts = placed.num_tokens, reply.output_tokens
             times = self._round.started_at, time.monotonic()
             is_exact = reply.prompt_tokens and reply.has_output_count
             shared.recorder.add(call.session, *counts, tools, *times, is_estimated=not is_exact)
 
 
-def _as_failure(error: LinkError | WorkerRefusal) -> ApiError:
+def _as_failure(error: LinkError | WorkerError) -> ApiError:
     if isinstance(error, LinkError):
         return ApiError(502, f"The worker {error}.")
     if error.status == 401:

@@ -1,4 +1,4 @@
-"""The gateway's HTTP server: its routes, its start and its drain."""
+"""The gateway's HTTP server: its routes, its start-up and its graceful shutdown."""
 
 import asyncio
 import contextlib
@@ -42,14 +42,14 @@ from coda.gateway.workers.events import CLIENT_LEFT, Observers, log_failure, spa
 from coda.gateway.workers.pool import Pool
 
 logger = logging.getLogger(__name__)
-# aiohttp reports a malformed request by quoting it, and so perhaps a prompt.
+# aiohttp reports a malformed request by quoting it, which could put a prompt in the log.
 _muted = logging.Logger("coda.gateway.http", logging.CRITICAL + 1)
 
 _STORED_RESPONSE_PATH = re.compile(r"/v1/responses/[\w-]+(/cancel)?", re.ASCII)
-# Reading pauses early until a body has been charged to the budget, which then widens this.
+# aiohttp buffers only this much of a body until `Body.receive` has reserved memory for it.
 _UNADMITTED_BUFFER_BYTES = 16 * 1024
 _UNCHARGED_ANSWER_BYTES = 256 * 1024
-_FIRST_LOOK_WAIT_S = 2.0
+_FIRST_SNAPSHOT_WAIT_S = 2.0
 _POLL_S = 0.02
 _SHUTTING_DOWN = "The gateway is shutting down. Retry shortly."
 
@@ -76,7 +76,7 @@ class Gateway:
         self._is_draining = False
 
     def mount(self, method: str, path: str, handler: Handler, access: Access) -> None:
-        """Answer one more path. The handler may raise `ApiError`."""
+        """Add a route. The handler may raise `ApiError`."""
         self._mounted.setdefault(path, {})[method] = handler, access
 
     async def wait_ready(self, num_workers: int = 1) -> None:
@@ -136,7 +136,7 @@ class Gateway:
                 await self._receive(request, body)
             except ApiError as error:
                 if endpoint.generates and error.status in (429, 503):
-                    self.observers.tell("request_refused", error.status)
+                    self.observers.notify("request_refused", error.status)
                 raise
             call = prepare_call(client, endpoint, caller, body, memory, self.pool)
             return await Relay(self._shared, client, call).run()
@@ -222,7 +222,7 @@ def _allow_open_files(num_files: int) -> None:
 
 @contextlib.asynccontextmanager
 async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> AsyncIterator[Gateway]:
-    """Serve in the running loop, on `sock` if it is given (see `bind`). Leaving drains.
+    """Serve in the running loop, on `sock` if it is given (see `bind`). Drains on exit.
 
     The workers need not be up yet: `/health` and the API answer 503 until one is.
     """
@@ -258,7 +258,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             certificate = Certificate(config.tls_cert, config.tls_key)
             await stack.enter_async_context(_in_background(certificate.watch(interval_s)))
             tls = certificate.context
-        await gateway.pool.settle(_FIRST_LOOK_WAIT_S)
+        await gateway.pool.settle(_FIRST_SNAPSHOT_WAIT_S)
         listen(listener, backlog=config.limits.max_requests + 128)
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host

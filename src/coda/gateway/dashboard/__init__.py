@@ -1,1 +1,1 @@
-"""The live page at `/dashboard`, and what it is drawn from."""
+"""The live page at `/dashboard`, and the records from which it is drawn."""

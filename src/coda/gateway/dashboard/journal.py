@@ -41,7 +41,7 @@ class Journal(Observer):
         """Open calls of the Responses API whose id is still to come."""
 
     def __iter__(self) -> Iterator[Entry]:
-        """The open ones, then the others from the last that ended."""
+        """The open requests, and then the ended ones with the most recent first."""
         return chain(self._open.values(), reversed(self._ended))
 
     def round_started(self, round_: Round) -> None:

@@ -15,7 +15,7 @@ WORKER_WINDOW_S = 300
 
 
 class Figures(NamedTuple):
-    """Of the stretch of time that ends `at`. None where there was nothing to measure."""
+    """The figures for a window that ends `at`. A field is None if there was nothing to measure."""
 
     at: float
     num_judged: int
@@ -81,7 +81,7 @@ class Trends:
         return _figures(map(self._window, workers), now)
 
     def _window(self, worker: Worker) -> _Window:
-        """It starts afresh with a new preset or mode, so that a canary's figures are its own."""
+        """The window restarts when the preset or mode changes, so that it never mixes policies."""
         policy = worker.snapshot and (worker.snapshot.preset, worker.snapshot.mode)
         known, window = self._windows.get(worker, (None, None))
         if window is None:

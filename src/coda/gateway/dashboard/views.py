@@ -14,7 +14,7 @@ from coda.settings import Policy
 
 MAX_SESSIONS = 24
 MAX_ROUNDS = 60
-"""Of one session, the latest."""
+"""Only this many of a session's latest rounds are shown."""
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ def _policy(worker: Worker) -> tuple[str, str]:
 
 
 def policies(workers: Sequence[Worker], trends: Trends, now: float) -> list[Json]:
-    """Workers that are set up alike, together. Only those that serve the same models compare."""
+    """Figures for each group of workers with the same model, preset and mode."""
     groups = defaultdict(list)
     for worker in workers:
         if worker.is_healthy:
@@ -71,7 +71,7 @@ def matches(entry: Entry, text: str) -> bool:
 
 
 def sessions(entries: Iterable[Entry], slo: Policy, now: float, span_s: float) -> Json:
-    """Those that were active in the last `span_s`: of many, the ones that waited longest."""
+    """The sessions active in the last `span_s`. Of too many, keep those that waited longest."""
     since = now - span_s
     rows: defaultdict[object, list[Entry]] = defaultdict(list)
     longest_s: dict[object, float] = {}
@@ -121,7 +121,7 @@ def _session_name(entry: Entry) -> str:
 
 
 def _first_token_at(entry: Entry) -> float | None:
-    """For an unstreamed answer, only the worker can say."""
+    """For an unstreamed answer, this comes from the worker's report of the wait."""
     round_, wait = entry.round, entry.wait
     if round_.is_stream or wait is None or wait.cause or round_.placed_at is None:
         return round_.first_token_at
@@ -130,7 +130,7 @@ def _first_token_at(entry: Entry) -> float | None:
 
 
 def _phases(entry: Entry, now: float) -> list[tuple[str, float]]:
-    """Each with the time at which it ended, or `now`."""
+    """The request's phases, each with the time at which it ended, or `now`."""
     round_, wait = entry.round, entry.wait
     ended_at, first_token_at = round_.ended_at or now, _first_token_at(entry)
     before_ends = first_token_at or ended_at

@@ -1,1 +1,1 @@
-"""Sockets, TLS, the HTTP link to a worker, and files that are watched for changes."""
+"""Connections to clients and to workers, TLS, and files that are watched for changes."""

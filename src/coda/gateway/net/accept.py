@@ -17,11 +17,11 @@ _SHORTAGE_PAUSE_S = 0.1
 def accepting(
     listener: socket.socket, protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
 ) -> Iterator[None]:
-    """Leaving closes the port."""
+    """Accept connections until the block exits, and then close the port."""
     loop, adopting = asyncio.get_running_loop(), set[asyncio.Task[None]]()
 
     async def adopt(sock: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # A failed handshake is the client's affair.
+        with contextlib.suppress(OSError):  # A failed TLS handshake is not worth logging.
             await loop.connect_accepted_socket(protocol, sock, ssl=tls)
 
     def watch() -> None:
@@ -34,7 +34,7 @@ def accepting(
                 sock, _ = listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
                 return
-            except OSError:  # Out of files: the port stays readable, and must not spin the loop.
+            except OSError:  # Out of file descriptors. Pause, or the loop would spin.
                 loop.remove_reader(listener)
                 loop.call_later(_SHORTAGE_PAUSE_S, watch)
                 return

@@ -26,7 +26,7 @@ def read_bytes(path: Path, flag: str) -> bytes:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    # Comments may be in any encoding. UTF-16, which is full of zeros, could pass for ASCII.
+    # Bad bytes are tolerated in comments. UTF-16 would decode as ASCII, so its zeros are checked.
     if b"\0" in data:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     return data.decode("utf-8-sig", errors="replace")
@@ -35,9 +35,9 @@ def _decode(data: bytes, path: Path) -> str:
 async def watch(
     paths: Sequence[Path], flag: str, apply: Callable[..., None], interval_s: float
 ) -> None:
-    """Call `apply` with the files' bytes whenever they have changed and then stood still.
+    """Call `apply` with the files' bytes whenever they have changed and two reads in a row agree.
 
-    It refuses them by raising `UserError`, which is logged once.
+    `apply` refuses the new contents by raising `UserError`, which is logged once.
     """
     seen: list[bytes] | str | None = None
     handled: list[bytes] | str | None = None
@@ -63,7 +63,7 @@ async def watch(
 
 
 class ListFile:
-    """One entry a line. `#` begins a comment line."""
+    """A file with one entry on each line. A line that begins with `#` is a comment."""
 
     def __init__(self, path: Path, flag: str) -> None:
         self.path, self._flag = path, flag
@@ -97,7 +97,7 @@ class ListFile:
 
 def _entries(text: str, path: Path) -> dict[int, str]:
     entries = {}
-    # `splitlines` knows more breaks, and would make a key of what follows one in a user's name.
+    # `splitlines` also splits at U+2028 and others, and so could turn part of a name into a key.
     for number, line in enumerate(map(str.strip, re.split(r"\r\n?|\n", text)), 1):
         if line and not line.startswith("#"):
             if "\N{REPLACEMENT CHARACTER}" in line:

@@ -1,7 +1,7 @@
-"""HTTP/1.1 to one worker, on llhttp.
+"""An HTTP/1.1 client for one worker, built on the llhttp parser.
 
-A general client costs more per request and per chunk than all the rest of the gateway. This one
-knows a single origin, hands a body to the socket without copying it, and follows no redirect.
+It knows a single origin, sends a body without copying it, and follows no redirect. With aiohttp's
+client the gateway is a third slower or more, as `benchmarks/gateway/link.py` measures.
 """
 
 import asyncio
@@ -23,11 +23,11 @@ _MAX_UNREAD_BYTES = 64 * 1024
 
 
 class LinkError(Exception):
-    """The worker gave no complete answer. The message reads on from "the worker"."""
+    """The worker gave no complete answer. The message is a verb phrase: "was removed"."""
 
 
 class ConnectError(LinkError):
-    """The request never left."""
+    """The request was not sent, because there was no connection."""
 
 
 class Connection(asyncio.Protocol):
@@ -44,7 +44,7 @@ class Connection(asyncio.Protocol):
         self.idle_since = 0.0
         self.waiter: asyncio.Future[None] | None = None
         self.shortcut: Callable[[bytes], bool] | None = None
-        """Is offered a lone piece while the reader waits. If it takes it, the reader sleeps on."""
+        """Gets data that arrives during `wait`. If it returns True, the waiter is not woken."""
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpResponseParser(self)
@@ -158,7 +158,7 @@ class Connection(asyncio.Protocol):
 
 class Address(NamedTuple):
     url: str
-    """Spelled one way, whichever way it was given."""
+    """Normalized, so that two spellings of one address are equal."""
     netloc: str
     host: str
     port: int
@@ -166,7 +166,7 @@ class Address(NamedTuple):
     is_secure: bool
 
     def at(self, ip_address: str) -> str:
-        """The URL of one of the hosts that the name stands for."""
+        """The same URL, with an IP address in place of the host name."""
         host = f"[{ip_address}]" if ":" in ip_address else ip_address
         return f"{self.url.partition(':')[0]}://{host}:{self.port}{self.prefix}"
 
@@ -246,7 +246,7 @@ class Link:
             connection.abort()
 
     def close(self) -> None:
-        """For good: a connection that is still being made will fail."""
+        """Close permanently. A connection that is still being made will fail."""
         self._is_closed = True
         self.close_idle(0)
 
@@ -256,7 +256,7 @@ class Link:
             self._idle.popleft().abort()
 
     async def fetch(self, target: str, timeout_s: float, json: bytes = b"") -> tuple[int, bytes]:
-        """A request of the gateway's own: a POST where there is `json`, otherwise a GET."""
+        """A request of the gateway's own: a POST if `json` is given, otherwise a GET."""
         connection = await self.acquire()
         try:
             return await exchange(connection, target, timeout_s, json)

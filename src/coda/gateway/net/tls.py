@@ -1,4 +1,4 @@
-"""TLS: the gateway's certificate, and whom it trusts among workers."""
+"""TLS: the gateway's certificate, and the authorities that it trusts for workers' certificates."""
 
 import functools
 import logging
@@ -47,7 +47,7 @@ class Certificate:
 
 @functools.cache
 def trusting(authorities: Path | None) -> ssl.SSLContext:
-    """For workers' connections. One context serves all: the system's store is slow to load."""
+    """The context for connections to workers. It is cached because it is slow to load."""
     try:
         return ssl.create_default_context(cafile=authorities)
     except OSError:

@@ -25,7 +25,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def log_as_json(level: int) -> None:
-    """To standard error. Rounds are logged whatever the level."""
+    """Log to standard error. Rounds are logged whatever the level."""
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=level, handlers=[handler])

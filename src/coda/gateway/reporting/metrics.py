@@ -30,7 +30,7 @@ _TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
 """Each is one of `TTFT_BOUNDS_S`."""
 _TIERS = ("gpu", "dram", "disk")
 _MAX_LABEL_CHARS = 64
-# Workers are closed to clients, so Coda's own metrics and the reuse by tier are passed on.
+# Prometheus may not reach the workers, so these metrics of theirs are passed on.
 _WORKER_LINES = re.compile(
     r"^(?:# (?:HELP|TYPE) )?"
     r"(?:coda_worker_\w+|vllm:(?:prompt_tokens_cached_by_source|prefix_cache_queries)_total)\b.*",
@@ -48,7 +48,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 
 
 class Metrics(Collector):
-    """What every request touches is a plain number, which `collect` reads when it is scraped."""
+    """Requests update plain numbers, which is cheap. `collect` turns them into metrics."""
 
     def __init__(
         self, placement: Placement[Worker], bodies: Budget, answers: Budget, scores: Scores
@@ -114,7 +114,7 @@ class Metrics(Collector):
         requests = _counter("requests", "Requests ended.", "endpoint", "status")
         for (endpoint, status), total in self._requests.items():
             requests.add_metric([endpoint, str(status)], total)
-        decisions = _counter("routing_decisions", "Decisions, by what settled them.", "reason")
+        decisions = _counter("routing_decisions", "Routing decisions, by their reason.", "reason")
         for reason, total in self._decisions.items():
             decisions.add_metric([reason], total)
         distance = _counter(

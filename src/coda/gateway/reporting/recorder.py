@@ -24,7 +24,7 @@ _FLUSH_INTERVAL_S = 1.0
 
 
 @dataclass(slots=True)
-class _Last:
+class _LastRound:
     """A session's latest round, which is written once the gap after it is known."""
 
     session: int
@@ -37,7 +37,7 @@ class _Last:
 class Recorder:
     def __init__(self, max_sessions: int) -> None:
         self.lines = list(native.encode([]))
-        self._last: OrderedDict[str, _Last] = OrderedDict()
+        self._last: OrderedDict[str, _LastRound] = OrderedDict()
         self._numbers = count()
         self._max_sessions = max_sessions
 
@@ -56,9 +56,9 @@ class Recorder:
             previous.round.gap_ms = round(max(started_s - previous.ended_s, 0) * 1000, 1)
             infer_compactions([previous.round, round_])
             self._write(previous)
-            last = _Last(previous.session, previous.index + 1, round_, ended_s, is_estimated)
+            last = _LastRound(previous.session, previous.index + 1, round_, ended_s, is_estimated)
         else:
-            last = _Last(next(self._numbers), 0, round_, ended_s, is_estimated)
+            last = _LastRound(next(self._numbers), 0, round_, ended_s, is_estimated)
         if session is None:
             self._write(last)
         else:
@@ -69,7 +69,7 @@ class Recorder:
         while len(self._last) > keep:
             self._write(self._last.popitem(last=False)[1])
 
-    def _write(self, last: _Last) -> None:
+    def _write(self, last: _LastRound) -> None:
         row = {"session": str(last.session), "round": last.index}
         if last.is_estimated:
             row["tokens_estimated"] = True
@@ -77,7 +77,7 @@ class Recorder:
 
 
 def open_trace(path: Path) -> BinaryIO:
-    """For appending. A file that holds anything but a trace is left alone."""
+    """Open the file for appending. One that holds anything but a trace is refused."""
     try:
         file = path.open("a+b", buffering=0)
         file.seek(0)
@@ -111,7 +111,7 @@ async def recording(path: Path | None, max_sessions: int) -> AsyncIterator[Recor
 
 
 async def _keep_writing(recorder: Recorder, file: BinaryIO, stop: asyncio.Event) -> None:
-    """Off the event loop, so that a slow or full disk costs the trace and never a request."""
+    """Write in a thread, so that a slow or full disk harms only the trace and no request."""
     is_broken = False
     while recorder.lines or not stop.is_set():
         with contextlib.suppress(TimeoutError):

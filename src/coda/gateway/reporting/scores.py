@@ -1,7 +1,7 @@
 """How well requests are served, counted once for the metrics and the dashboard.
 
-All but the causes of waiting is timed by the gateway, so stock workers and Coda's are measured
-alike.
+The SLO is the latency target: a deadline for the first token, and a mean time between tokens. The
+gateway times both itself, so stock workers and Coda's are measured alike.
 """
 
 import time
@@ -26,7 +26,7 @@ WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
 
 
 def meets_slo(round_: Round, slo: Policy, now: float) -> bool | None:
-    """None while it is too early to say, and for ever if the client erred or left in good time."""
+    """None if it is too early to say, if the request was bad, or if its client left on time."""
     status, first = round_.status, round_.first_token_at
     if round_.ended_at is not None:
         if status >= 500 or status == 429:
@@ -92,13 +92,13 @@ class WorkerScores:
     tally: Tally = field(default_factory=Tally)
     waited_s: dict[str, float] = field(default_factory=lambda: dict.fromkeys(WAIT_CAUSES, 0.0))
     counted_waits: set[str] = field(default_factory=set)
-    """Those of the last snapshot, which the next one may repeat."""
+    """The requests counted from the last snapshot, which the next one may list again."""
 
 
 @dataclass(slots=True)
 class _Open:
     charged: tuple[Tally, ...]
-    """The fleet's, and that of the first worker tried: a retry's delay is that worker's doing."""
+    """The SLO counts for the fleet and for the first worker tried, which caused any retry."""
     producing: tuple[Tally, ...]
     output_tokens: int = 0
     is_judged: bool = False
@@ -112,19 +112,19 @@ class Scores(Observer):
         self._open: dict[Round, _Open] = {}
 
     def of(self, worker: Worker) -> WorkerScores:
-        """For a worker that is in the pool."""
+        """Call this only for a worker that is in the pool, or its entry would never be removed."""
         if worker not in self._workers:
             self._workers[worker] = WorkerScores()
         return self._workers[worker]
 
     def catch_up(self) -> None:
-        """Count what open requests have done. One that starves misses now, not when it ends."""
+        """Count the open requests, so that a late one misses the SLO now and not when it ends."""
         now = time.monotonic()
         for round_, entry in self._open.items():
             self._count(round_, entry, now)
 
     def longest_wait_s(self) -> float:
-        """Of the streams that have no token yet."""
+        """The age of the oldest stream that has no token yet."""
         waiting = (r for r in self._open if r.is_stream and r.first_token_at is None)
         now = time.monotonic()
         return now - next((round_.started_at for round_ in waiting), now)

@@ -1,4 +1,4 @@
-"""Who may call: API keys, and the address that the gateway listens on."""
+"""API keys, and the users that they belong to."""
 
 import hashlib
 import logging
@@ -30,9 +30,9 @@ class Access(Enum):
 
 class Caller(NamedTuple):
     id: str
-    """Begins each of the user's session keys. The same on every gateway, and gives no key away."""
+    """A digest that is the same on every gateway and reveals no key. Workers are told only this."""
     name: str
-    """As the key file has it, and so any text. Otherwise the id."""
+    """From the key file, and so arbitrary text. A user without a name is shown by their id."""
     is_admin: bool = False
 
 
@@ -50,7 +50,7 @@ def _digest(text: str) -> bytes:
 
 
 def _caller(key: str, name: str = "") -> Caller:
-    """Keys that share a name are one user, whose sessions so outlive a change of key."""
+    """Keys that share a name are one user, so that sessions survive the replacement of a key."""
     id_ = _digest(f"name {name}" if name else key)[:8].hex()
     return Caller(id_, name or id_)
 
@@ -81,7 +81,7 @@ class Users:
             await self._file.watch(reload, interval_s)
 
     def _load(self, lines: dict[int, str]) -> None:
-        """All of the file, or none of it. No message quotes a line."""
+        """Load the whole file, or raise and change nothing. No message quotes a line."""
         assert self._file
         if not lines:
             raise UserError(f"{self._file.path} holds no key. Write one on each line.")
@@ -90,7 +90,7 @@ class Users:
             place = f"line {number} of {self._file.path}"
             key, *rest = line.split(maxsplit=1)
             check_key(key, f"The key on {place}")
-            # Without the label, a line with the two swapped would let in whoever knows the name.
+            # The label is required, or a line written as NAME KEY would make the name a key.
             label, _, name = "".join(rest).partition("=")
             if rest and (label != "user" or not 0 < len(name) <= MAX_NAME_CHARS):
                 raise UserError(

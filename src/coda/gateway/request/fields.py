@@ -1,7 +1,7 @@
 """The few fields of a request that the gateway reads, and those that a client may not set.
 
-One pass checks the whole body and builds objects only for these, so what a body costs does not
-depend on how many values it packs.
+One pass validates the whole body but builds objects only for these fields, so a body made of
+millions of tiny values takes no more memory than any other.
 """
 
 import re
@@ -22,7 +22,7 @@ NUM_HEAD_MESSAGES = 32
 
 _ABSENT = Raw()
 _EMPTY = re.compile(rb"(?:null|\[\s*\])?")
-_STEERING = (
+_ENGINE_FIELDS = (
     "session_id",
     "request_id",
     "priority",
@@ -32,8 +32,8 @@ _STEERING = (
     "ec_transfer_params",
     "vllm_xargs",
 )
-_steering_fields = attrgetter(*_STEERING)
-_STEERING_XARGS = ("session_id", "coda", "kv_", "ec_")
+_engine_fields = attrgetter(*_ENGINE_FIELDS)
+_ENGINE_XARGS = ("session_id", "coda", "kv_", "ec_")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(
     rb"((?:[^\\]++|\\[^u]|\\u[dD][89abAB]..\\u[dD][c-fC-F]|\\u(?![dD][89a-fA-F]))*+)(\\u....|.*)",
@@ -72,7 +72,7 @@ class Fields(msgspec.Struct, gc=False):
 
     @property
     def model_name(self) -> str:
-        """Empty where there is none, or where it is no string, which is the worker's to refuse."""
+        """Empty if the field is missing or is not a string. The worker then judges the request."""
         if len(self.model) > MAX_MODEL_BYTES:
             raise ApiError(400, f"The model's name is over {MAX_MODEL_BYTES} bytes.")
         try:
@@ -110,7 +110,7 @@ def inspect(
 ) -> tuple[Fields, str, bytes | bytearray]:
     """The body's fields, its model as the workers call it, and the bytes to forward.
 
-    Those are the body itself, unless it tried to steer or named an alias.
+    The body is forwarded unchanged, unless it sets one of `_ENGINE_FIELDS` or names an alias.
     """
     try:
         readable = body
@@ -119,13 +119,13 @@ def inspect(
         except msgspec.DecodeError:
             if not _SURROGATE.search(body):
                 raise
-            readable = _mend_surrogates(body)
+            readable = _replace_lone_surrogates(body)
             fields = _decode_fields(readable)
         requested = fields.model_name
         model = served_name(requested)
         if model != requested:
             body = _rewritten(readable, model=model)
-        elif any(_steering_fields(fields)):
+        elif any(_engine_fields(fields)):
             body = _rewritten(readable)
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply.") from None
@@ -136,7 +136,7 @@ def inspect(
     return fields, model, body
 
 
-def _mend_surrogates(body: bytes | bytearray) -> bytes:
+def _replace_lone_surrogates(body: bytes | bytearray) -> bytes:
     """JavaScript clients that cut a string inside an emoji send half of it; msgspec refuses it."""
     return _LONE_SURROGATE.sub(
         lambda match: match[1] + (rb"\ufffd" if len(match[2]) == 6 else match[2]),
@@ -146,12 +146,12 @@ def _mend_surrogates(body: bytes | bytearray) -> bytes:
 
 
 def _rewritten(body: bytes | bytearray, **changes: str) -> bytes:
-    """Without what steers the engine."""
+    """The body with `changes` applied, and without the fields that control the engine."""
     members = _members(body)
     xargs = members.get("vllm_xargs", _ABSENT)
-    kept: dict[str, object] = {k: v for k, v in members.items() if k not in _STEERING}
+    kept: dict[str, object] = {k: v for k, v in members.items() if k not in _ENGINE_FIELDS}
     if not _EMPTY.fullmatch(xargs):
-        harmless = {k: v for k, v in _members(xargs).items() if not k.startswith(_STEERING_XARGS)}
+        harmless = {k: v for k, v in _members(xargs).items() if not k.startswith(_ENGINE_XARGS)}
         if harmless:
             kept["vllm_xargs"] = harmless
     return msgspec.json.encode(kept | changes)

@@ -1,4 +1,4 @@
-"""Which session a request belongs to, with no help from the client beyond what it sends anyway."""
+"""Finds a request's session, which is one agent's conversation, from what clients already send."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +30,7 @@ class Identity(NamedTuple):
     session: str | None
     """The key that workers know the session by. It begins with the user's id."""
     is_side_call: bool = False
-    """A one-off under the session's id, such as a request for a title."""
+    """The request carries the session's id but is no part of its conversation, like a title."""
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -39,7 +39,7 @@ class _Block(msgspec.Struct, gc=False):
 
 
 class _Message(msgspec.Struct, gc=False):
-    """What stays the same from round to round: no ids, and no `cache_control`."""
+    """The parts of a message that clients resend unchanged. Ids and `cache_control` vary."""
 
     role: str | None = None
     type: str | None = None
@@ -64,14 +64,14 @@ def identify(
     fields: Fields,
     is_known: Callable[[str], bool],
 ) -> Identity:
-    """A key follows from the request alone, so that all gateways agree on it.
+    """The session key is computed from the request alone, so that all gateways agree on it.
 
     Models share no KV, and so an agent that uses two of them has a session on each.
     """
     seed = xxhash.xxh3_64_intdigest(model.encode())
     if name := _stated_name(headers, fields):
         key = wire.session_key(user, xxhash.xxh3_128_hexdigest(name, seed))
-        return Identity(key, wire.TOOLS_HEADER not in headers and _is_one_off(fields))
+        return Identity(key, wire.TOOLS_HEADER not in headers and _is_side_call(fields))
     # A conversation is named after its first request. That is not always the part before the
     # model's first turn: a preamble that many share may hold example turns.
     fingerprint = None
@@ -91,8 +91,8 @@ def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
     return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
 
 
-def _is_one_off(fields: Fields) -> bool:
-    """An agent's rounds offer tools, and a chat's later rounds quote the model."""
+def _is_side_call(fields: Fields) -> bool:
+    """A side call offers no tools, unlike an agent, and has no earlier answer, unlike a chat."""
     if fields.has_tools or not (head := fields.head()):
         return False
     return not any(_read(raw).is_from_model for raw in head)

@@ -69,8 +69,8 @@ class Protocol(Enum):
 
     @property
     def heartbeat(self) -> bytes:
-        # Claude Code and Codex time out on comments alone. Clients of completions take any event
-        # for a chunk.
+        # Claude Code and Codex time out if they get only comments. Clients of the completions APIs
+        # would parse any event as a chunk of the answer.
         return SSE_COMMENT if self is Protocol.COMPLETIONS else SSE_PING
 
     def error_body(self, error: ApiError) -> bytes:
@@ -80,7 +80,7 @@ class Protocol(Enum):
         return msgspec.json.encode({"error": {**detail, "param": None, "code": error.code}})
 
     def error_event(self, error: ApiError, response_id: str | None = None) -> bytes:
-        """The last words of a stream that cannot go on."""
+        """The final event of a stream that has failed."""
         if self is Protocol.COMPLETIONS:
             return b"data: %b\n\ndata: [DONE]\n\n" % self.error_body(error)
         if self is Protocol.MESSAGES:
@@ -99,7 +99,7 @@ class Protocol(Enum):
         return b"event: response.failed\ndata: %b\n\n" % msgspec.json.encode(event)
 
 
-class WorkerRefusal(ApiError):
+class WorkerError(ApiError):
     """An error that a worker has sent."""
 
     def __init__(self, status: int, body: bytes) -> None:
@@ -115,7 +115,7 @@ class WorkerRefusal(ApiError):
             self._body, self._parsed = b"", _ErrorBody()
 
     @classmethod
-    def within_answer(cls, data: bytes) -> "WorkerRefusal":
+    def within_answer(cls, data: bytes) -> "WorkerError":
         """From an error event. One that does not blame the request is the worker's own failure."""
         parsed = _parse_error(data)
         detail = parsed.error if isinstance(parsed.error, _Detail) else parsed

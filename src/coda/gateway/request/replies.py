@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from coda import wire
-from coda.gateway.request.protocols import Protocol, WorkerRefusal
+from coda.gateway.request.protocols import Protocol, WorkerError
 
 # Only events with one of these are decoded, so a chunk of text costs a few substring searches.
 _MARKERS = {
@@ -144,14 +144,14 @@ class Reply:
         """A stream has gone past its opening events, which carry nothing that the model wrote."""
         self.has_ended = False
         """The model finished its turn, whether or not the client stays for the last byte."""
-        self.failure: WorkerRefusal | None = None
+        self.failure: WorkerError | None = None
         """The error that the worker reported inside an answer with HTTP status 200."""
         self.held = bytearray()
         """The opening events that the client has not been sent yet."""
         self.is_unread = False
         """The answer was too large to hold, so only its id is known."""
         self.num_events = 0
-        """Since the first output, and without heartbeats."""
+        """The events since the first output, not counting heartbeats."""
         self.prompt_tokens = 0
         self.cached_tokens: int | None = None
         self.response_id: str | None = None
@@ -206,7 +206,7 @@ class Reply:
         return True
 
     def read_start(self, start: bytes | bytearray) -> None:
-        """Of a whole answer that passes unread."""
+        """Read the id from the first bytes of an answer that is too large to hold."""
         self.is_unread = True
         if match := _LEADING_ID.match(start):
             self.response_id = match[1].decode()
@@ -217,7 +217,7 @@ class Reply:
             return
         if data.startswith(b"[DONE]"):
             self.has_ended = self.has_output
-            self.failure = None if self.has_output else WorkerRefusal(502, _EMPTY)
+            self.failure = None if self.has_output else WorkerError(502, _EMPTY)
             return
         try:
             document = _decode(data)
@@ -235,9 +235,9 @@ class Reply:
 
     def _read(self, document: _Document, data: bytes | bytearray) -> None:
         if document.error or document.type in _ERROR_EVENTS:
-            self.failure = WorkerRefusal.within_answer(bytes(data))
+            self.failure = WorkerError.within_answer(bytes(data))
         elif document.was_aborted:
-            self.failure = WorkerRefusal(502, _ABORTED)
+            self.failure = WorkerError(502, _ABORTED)
         if isinstance(inner := document.response or document.message, _Document):
             document = inner
         self.response_id = self.response_id or document.id

@@ -19,7 +19,7 @@ class Model(NamedTuple):
     name: str
     """The same for all names of one model, which share their KV. An adapter has its own."""
     workers: list[Worker] | None
-    """None stands for all."""
+    """None means all workers."""
     listed_as: str = ""
 
 
@@ -30,7 +30,7 @@ class Alias(NamedTuple):
     name: str
     pattern: re.Pattern[str]
     target: str
-    """Empty for the only model."""
+    """Empty if the alias means the fleet's only model."""
 
 
 def parse_alias(text: str) -> Alias:
@@ -49,8 +49,8 @@ class Catalog:
         self._workers = workers
         self._aliases = sorted(map(parse_alias, aliases), key=lambda alias: "*" in alias.name)
         self._models: dict[str, Model] = {}
-        self._only: Model | None = ANY_MODEL
-        """Takes every name that no worker lists, for its workers to judge. None with several."""
+        self._common: Model | None = ANY_MODEL
+        """The model that all workers share, if any. Requests for unlisted names go to it."""
 
     @property
     def names(self) -> list[str]:
@@ -78,18 +78,18 @@ class Catalog:
             )
             for name, workers in servers.items()
         }
-        self._only = self._models[common[0]] if common else None if servers else ANY_MODEL
+        self._common = self._models[common[0]] if common else None if servers else ANY_MODEL
 
     def served_name(self, name: str) -> str:
-        """What to call the model before the workers. A name that they list is never an alias."""
+        """The name to send to the workers. A name that they list is never treated as an alias."""
         if name not in self._models:
             for alias in self._aliases:
                 if alias.pattern.match(name):
-                    return alias.target or (self._only and self._only.listed_as) or name
+                    return alias.target or (self._common and self._common.listed_as) or name
         return name
 
     def find(self, served_name: str) -> Model:
-        if model := self._models.get(served_name) or self._only:
+        if model := self._models.get(served_name) or self._common:
             return model
         names = ", ".join(self.names[:_MAX_NAMES_IN_ERROR])
         if not served_name:
@@ -101,12 +101,12 @@ class Catalog:
         )
 
     def workers_of(self, model: Model) -> Sequence[Worker]:
-        """As of now: a request may have waited for minutes before it needs another worker."""
+        """The model's current workers. They may have changed while a request was waiting."""
         current = self._models.get(model.listed_as) if model.listed_as else ANY_MODEL
         return (current.workers or self._workers) if current else ()
 
     def cards(self) -> list[dict[str, Any]]:
-        """Each model once, as its worker with the shortest window has it; then plain aliases."""
+        """For `/v1/models`: each model, with its shortest window, and each alias without a `*`."""
         cards: dict[str, dict[str, Any]] = {}
         for worker in self._workers:
             for name, card in worker.models.items():

@@ -16,14 +16,14 @@ MAX_LISTED_WORKERS = 1024
 
 
 async def resolve(host: str) -> list[str]:
-    """A host with both kinds of address would count twice, so IPv4 goes before IPv6."""
+    """A host with both kinds of address would count twice, so IPv6 is only a fallback."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = {str(address[0]) for *_, address in found}
     return sorted({address for address in addresses if ":" not in address} or addresses)
 
 
 class Discovery:
-    """The pool gets the fixed workers, and what each source gave when it last answered."""
+    """Keeps the pool equal to the fixed workers plus each source's last good answer."""
 
     def __init__(self, config: GatewayConfig, pool: Pool) -> None:
         self._pool, self._timing, self._file = pool, config.timing, config.worker_file

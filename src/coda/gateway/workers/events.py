@@ -1,4 +1,4 @@
-"""What the gateway tells those who watch it: the dashboard, the metrics and the log."""
+"""The events that the dashboard, the metrics and the log are notified of."""
 
 import asyncio
 import logging
@@ -17,9 +17,9 @@ CLIENT_LEFT = 499
 
 @dataclass(slots=True, eq=False)
 class Round:
-    """One generating request, filled in as it proceeds. Times are from `time.monotonic`.
+    """A round is one request that generates tokens. It is filled in as the request proceeds.
 
-    `user`, `model` and `tools` are other people's text. Nothing here holds a prompt or an answer.
+    Times are monotonic. `user`, `model` and `tools` are untrusted text. No prompt is kept.
     """
 
     request_id: str
@@ -63,10 +63,10 @@ class Observer:
         """The request has been read and accepted. `round_ended` always follows."""
 
     def round_placed(self, round_: Round) -> None:
-        """Again for each retry."""
+        """A worker has been chosen. This is called again for each retry."""
 
     def round_first_token(self, round_: Round) -> None:
-        """The first generated output. A Responses stream opens earlier, while it still waits."""
+        """The first generated output of a stream has arrived."""
 
     def round_ended(self, round_: Round) -> None:
         pass
@@ -84,21 +84,21 @@ class Observer:
 class Observers(list[Observer]):
     def __init__(self, *observers: Observer) -> None:
         super().__init__(observers)
-        self._news: list[tuple[str, Round]] = []
+        self._pending: list[tuple[str, Round]] = []
 
-    def tell_soon(self, event: str, round_: Round) -> None:
-        """In the loop's next turn. By then, what this turn has written is on its way."""
-        if not self._news:
-            asyncio.get_running_loop().call_soon(self._tell_news)
-        self._news.append((event, round_))
+    def notify_soon(self, event: str, round_: Round) -> None:
+        """Notify in the event loop's next turn, so that observers never delay a request's bytes."""
+        if not self._pending:
+            asyncio.get_running_loop().call_soon(self._notify_pending)
+        self._pending.append((event, round_))
 
-    def _tell_news(self) -> None:
-        news, self._news = self._news, []
-        for event, round_ in news:
-            self.tell(event, round_)
+    def _notify_pending(self) -> None:
+        pending, self._pending = self._pending, []
+        for event, round_ in pending:
+            self.notify(event, round_)
 
-    def tell(self, event: str, *details: object) -> None:
-        """Call the method `event` of each. One that raises is logged and told nothing more."""
+    def notify(self, event: str, *details: object) -> None:
+        """Call the method `event` of each observer. One that raises is logged and removed."""
         for observer in tuple(self):
             try:
                 getattr(observer, event)(*details)
@@ -108,7 +108,7 @@ class Observers(list[Observer]):
 
 
 def spawn(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """A task that nobody awaits, whose failure would otherwise pass unseen."""
+    """Start a task that nobody awaits, and log its failure."""
 
     def report(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

@@ -19,13 +19,13 @@ from coda.gateway.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-BLIND_STALL_FACTOR = 5
-"""Where a prefill cannot be seen, silence must last this many stall timeouts."""
+NO_METRICS_STALL_FACTOR = 5
+"""A worker with no snapshots or metrics may be in a long prefill, so it gets this much longer."""
 _PROBES_PER_SNAPSHOT_RETRY = 10
 _PROBES_PER_LISTING = 10
 _ROUND_END_LINGER_S = 0.005
 _TRIAL_REQUEST = b'{"prompt": "1", "max_tokens": 1}'
-# Between them, these move in every step of an unmodified vLLM, a long prefill included.
+# At least one of these changes in every step of stock vLLM, even during a long prefill.
 _PROGRESS_METRICS = re.compile(
     rb"^vllm:(?:generation_tokens_total|prompt_tokens_total|kv_cache_usage_perc)\b.*", re.MULTILINE
 )
@@ -47,7 +47,7 @@ class Monitor:
         observers: Observers,
         timing: Timing,
     ) -> None:
-        self.has_looked = asyncio.Event()
+        self.has_first_snapshot = asyncio.Event()
         """Set once the first snapshot is in, or the worker turns out to have none to give."""
         self._has_probed = asyncio.Event()
         self._catalog, self._observers = catalog, observers
@@ -59,7 +59,7 @@ class Monitor:
         self._healthy_at = time.monotonic()
         self._num_probes = 0
         self._progress: object = None
-        """The worker's own evidence of work. Only its changes matter."""
+        """The worker's progress counters, from a snapshot or `/metrics`. Only changes matter."""
         self._snapshot_problem: str | None = None
 
     async def run(self) -> None:
@@ -75,22 +75,22 @@ class Monitor:
 
     async def _watch_health(self) -> None:
         worker = self._worker
-        num_heard = 0
+        num_outputs = 0
         while True:
             try:
                 await self._probe()
                 self._healthy_at = time.monotonic()
                 await self._list_models()
-                if not worker.must_prove_itself:
+                if not worker.needs_trial_request:
                     worker.admit()
             except LinkError as fault:
                 worker.eject(str(fault))
                 # A worker that is shutting down may still finish the streams that it has.
-                if worker.num_heard != num_heard:
+                if worker.num_outputs != num_outputs:
                     self._healthy_at = time.monotonic()
                 elif time.monotonic() - self._healthy_at >= self._timing.health_timeout_s:
                     worker.abort_requests("stopped answering")
-            num_heard = worker.num_heard
+            num_outputs = worker.num_outputs
             self._num_probes += 1
             self._has_probed.set()
             self._link.close_idle()
@@ -118,7 +118,7 @@ class Monitor:
             raise LinkError(f"answers /health with HTTP {status}")
 
     async def _list_models(self) -> None:
-        """Before it serves, since a restart may bring another model; later for new adapters."""
+        """Read the list after each restart, and every few probes to find new LoRA adapters."""
         worker, epoch = self._worker, self._worker.epoch
         if epoch == self._listed_epoch and self._num_probes % _PROBES_PER_LISTING:
             return
@@ -150,7 +150,10 @@ class Monitor:
             self._catalog.refresh()
 
     def _note_dropped(self, connection: Connection) -> None:
-        """No connection survives a restart, however brief. That is all that plain vLLM shows."""
+        """Stock vLLM has no boot id, so a closed probe connection is taken to mean a restart.
+
+        The exceptions are a connection that was idle too long, and a server that closes them all.
+        """
         was_brief = connection.num_requests == 1
         is_habit = was_brief and self._drops_idle_connections
         timed_out = time.monotonic() - connection.idle_since > MAX_IDLE_S
@@ -162,9 +165,9 @@ class Monitor:
         worker, timing = self._worker, self._timing
         await self._has_probed.wait()
         while True:
-            is_up = worker.is_healthy or worker.must_prove_itself
+            is_up = worker.is_healthy or worker.needs_trial_request
             offers_none = is_up and not await self._poll_snapshot()
-            self.has_looked.set()
+            self.has_first_snapshot.set()
             if offers_none:
                 epoch, retry_at = worker.epoch, self._num_probes + _PROBES_PER_SNAPSHOT_RETRY
                 while worker.epoch == epoch and self._num_probes < retry_at:
@@ -172,7 +175,7 @@ class Monitor:
             await asyncio.sleep(timing.snapshot_interval_s)
 
     async def _poll_snapshot(self) -> bool:
-        """False where the worker offers none."""
+        """Returns False if the worker does not offer snapshots, as stock vLLM does not."""
         worker = self._worker
         poll = self._placement.begin_poll(worker)
         try:
@@ -197,7 +200,7 @@ class Monitor:
             return status >= 500
         self._snapshot_problem = None
         self._placement.end_poll(worker, poll, snapshot)
-        self._observers.tell("snapshot_taken", worker, snapshot)
+        self._observers.notify("snapshot_taken", worker, snapshot)
         return True
 
     async def _watch_progress(self) -> None:
@@ -206,22 +209,22 @@ class Monitor:
         since = time.monotonic()
         while True:
             await asyncio.sleep(timing.probe_interval_s)
-            if worker.must_prove_itself:
-                worker.must_prove_itself = not await self._generates()
+            if worker.needs_trial_request:
+                worker.needs_trial_request = not await self._answers_trial_request()
             if worker.snapshot:
                 self._progress = worker.snapshot.boot_id, worker.snapshot.progress
             elif time.monotonic() - since > timing.stall_timeout_s / 4:
                 self._progress = await self._read_metrics()
             # A request that waits for its own client to read says nothing about the worker.
-            is_owing = worker.tickets and any(c.waiter for c in worker.connections)
-            evidence = worker.num_heard, self._progress
-            if evidence != seen or not is_owing:
+            is_awaited = worker.tickets and any(c.waiter for c in worker.connections)
+            evidence = worker.num_outputs, self._progress
+            if evidence != seen or not is_awaited:
                 seen, since = evidence, time.monotonic()
                 continue
-            limit_s = timing.stall_timeout_s * (1 if self._progress else BLIND_STALL_FACTOR)
+            limit_s = timing.stall_timeout_s * (1 if self._progress else NO_METRICS_STALL_FACTOR)
             if time.monotonic() - since >= limit_s:
                 fault = f"made no progress for {limit_s:g} s"
-                worker.must_prove_itself = True
+                worker.needs_trial_request = True
                 worker.eject(fault)
                 worker.abort_requests(fault)
 
@@ -232,14 +235,14 @@ class Monitor:
             return None
         return _PROGRESS_METRICS.findall(body) or None
 
-    async def _generates(self) -> bool:
+    async def _answers_trial_request(self) -> bool:
         try:
             status, _ = await self._link.fetch(
                 "/v1/completions", self._timing.health_timeout_s, _TRIAL_REQUEST
             )
         except LinkError:
             return False
-        # A server that objects to the trial itself could otherwise never return.
+        # A 4xx passes too, or a server that rejects this request could never return to service.
         return status < 500
 
     async def _send_round_ends(self) -> None:

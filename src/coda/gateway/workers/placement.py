@@ -1,7 +1,7 @@
-"""The books behind routing: each worker's load, and where each session's KV lies.
+"""The records that routing needs: each worker's load, and where each session's KV lies.
 
 There is no I/O and no clock here. Events are ordered by the calls that report them, so a
-simulator can drive the same books on its own time.
+simulator can drive the same code on its own time.
 """
 
 from collections import OrderedDict
@@ -13,8 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 from coda.policy.routing import Arrival, Decision, Reason, Router, hit_tokens, log_lengths
 from coda.wire import Residency, Snapshot
 
-_MAX_OWN_LENGTHS = 64
-"""Without snapshots, this many of our own requests stand for a worker's decoders."""
+_MAX_SAMPLED_LENGTHS = 64
+"""Without snapshots, a worker's decoding lengths are sampled from this many of our requests."""
 
 
 class WorkerState:
@@ -33,21 +33,23 @@ class WorkerState:
         self.snapshot_tick = 0
         """When the snapshot was asked for. It reflects every round that ended earlier."""
         self.sessions: dict[str, Residency] = {}
-        self._foreign_load = 0
+        self._other_load = 0
         self.decoders = b""
         self.host = ""
         self.room: int | None = None
         self.num_tokens = 0
-        """Of our open requests there."""
-        self._own_room: int | None = None
-        """The room that there would be without them."""
+        """The prompt tokens of this gateway's open requests on the worker."""
+        self._room_without_ours: int | None = None
+        """The worker's free KV memory, in tokens, if those requests were not there."""
 
     def recount(self) -> None:
-        self.load = len(self.tickets) + self._foreign_load
-        self.room = None if self._own_room is None else self._own_room - self.num_tokens
+        self.load = len(self.tickets) + self._other_load
+        self.room = (
+            None if self._room_without_ours is None else self._room_without_ours - self.num_tokens
+        )
         if self.snapshot is None:
-            sample = islice(reversed(self.tickets), _MAX_OWN_LENGTHS)
-            self.decoders = log_lengths([ticket.stay.num_tokens for ticket in sample])
+            sample = islice(reversed(self.tickets), _MAX_SAMPLED_LENGTHS)
+            self.decoders = log_lengths([ticket.round.num_tokens for ticket in sample])
 
     def set_snapshot(self, snapshot: Snapshot | None, tick: int = 0, num_own: int = 0) -> None:
         """Without a snapshot, routing goes by what was sent from here."""
@@ -55,9 +57,9 @@ class WorkerState:
         self.snapshot_tick = tick if snapshot and snapshot.knows_sessions else 0
         self.sessions = snapshot.sessions if snapshot else {}
         reported = snapshot.num_running + snapshot.num_waiting if snapshot else 0
-        self._foreign_load = max(reported - num_own, 0)
+        self._other_load = max(reported - num_own, 0)
         room = snapshot.room_tokens if snapshot else None
-        self._own_room = None if room is None else room + self.num_tokens
+        self._room_without_ours = None if room is None else room + self.num_tokens
         if snapshot:
             self.host = snapshot.host
             self.decoders = log_lengths(snapshot.decode_lengths)
@@ -72,8 +74,8 @@ W = TypeVar("W", bound=WorkerState)
 
 
 @dataclass(slots=True)
-class Stay(Generic[W]):
-    """A session's latest round."""
+class PlacedRound(Generic[W]):
+    """Where a round ran, and its length. Each session's latest one guides its next placement."""
 
     worker: W
     epoch: int
@@ -83,7 +85,7 @@ class Stay(Generic[W]):
     """The same, corrected by what workers have reported for the session."""
     is_measured: bool = False
     end_tick: int | None = None
-    """None while snapshots cannot speak for the round."""
+    """When it ended. None while it runs and for side calls, which no snapshot reflects."""
 
 
 @dataclass(slots=True, eq=False)
@@ -93,8 +95,8 @@ class Ticket(Generic[W]):
     session: str | None
     is_side_call: bool
     decision: Decision[W]
-    stay: Stay[W]
-    replaced: Stay[W] | None
+    round: PlacedRound[W]
+    replaced: PlacedRound[W] | None
 
 
 class Poll(NamedTuple):
@@ -105,7 +107,7 @@ class Poll(NamedTuple):
 class Placement(Generic[W]):
     def __init__(self, workers: Sequence[W], router: Router, max_sessions: int = 100_000) -> None:
         self.workers = workers
-        self.sessions: OrderedDict[str, Stay[W]] = OrderedDict()
+        self.sessions: OrderedDict[str, PlacedRound[W]] = OrderedDict()
         self._router = router
         self._max_sessions = max_sessions
         self._ticks = count(1)
@@ -130,10 +132,10 @@ class Placement(Generic[W]):
         arrival = self._arrival(workers, session, last, size)
         decision = self._router.choose(workers, arrival)
         worker = decision.worker
-        stay = Stay(worker, worker.epoch, size, arrival.num_tokens)
-        ticket = Ticket(session, is_side_call, decision, stay, last)
+        placed = PlacedRound(worker, worker.epoch, size, arrival.num_tokens)
+        ticket = Ticket(session, is_side_call, decision, placed, last)
         if session and not (is_side_call and last):
-            self.sessions[session] = stay
+            self.sessions[session] = placed
             self.sessions.move_to_end(session)
             if len(self.sessions) > self._max_sessions:
                 self.sessions.popitem(last=False)
@@ -141,22 +143,22 @@ class Placement(Generic[W]):
             worker.turn = next(self._ticks)
         worker.num_dispatched += 1
         worker.tickets[ticket] = None
-        worker.num_tokens += stay.num_tokens
+        worker.num_tokens += placed.num_tokens
         worker.recount()
         return ticket
 
     def finish(self, ticket: Ticket[W], *, served: bool = True, prompt_tokens: int = 0) -> None:
-        """Release the load. A request that was not `served` leaves no trace on its session."""
-        stay, session = ticket.stay, ticket.session
-        del stay.worker.tickets[ticket]
-        stay.worker.num_tokens -= stay.num_tokens
-        stay.worker.recount()
+        """Release the load. If the request was not `served`, its session's record is restored."""
+        placed, session = ticket.round, ticket.session
+        del placed.worker.tickets[ticket]
+        placed.worker.num_tokens -= placed.num_tokens
+        placed.worker.recount()
         if prompt_tokens > 0:
-            stay.num_tokens, stay.is_measured = prompt_tokens, True
+            placed.num_tokens, placed.is_measured = prompt_tokens, True
         # A worker is not told a side call's session, so its snapshots say nothing of it.
         if not ticket.is_side_call:
-            stay.end_tick = next(self._ticks)
-        if not served and session and self.sessions.get(session) is stay:
+            placed.end_tick = next(self._ticks)
+        if not served and session and self.sessions.get(session) is placed:
             if ticket.replaced:
                 self.sessions[session] = ticket.replaced
             else:
@@ -176,7 +178,7 @@ class Placement(Generic[W]):
         worker.set_snapshot(snapshot, poll.tick, worker.num_dispatched - poll.num_finished)
 
     def _arrival(
-        self, workers: list[W], session: str | None, last: Stay[W] | None, size: int
+        self, workers: list[W], session: str | None, last: PlacedRound[W] | None, size: int
     ) -> Arrival[W]:
         if session is None:
             return Arrival(size)

@@ -46,12 +46,12 @@ class _Member:
     monitoring: asyncio.Task[None]
     leaving: asyncio.Task[None] | None = None
     leaves_at: float = 0.0
-    is_held: bool = False
-    """Drained by an operator, which outlasts a removal that is called off."""
+    is_drained_by_operator: bool = False
+    """An operator's drain stays in force if a removal is cancelled."""
 
 
 class Pool:
-    """Use it on the gateway's loop. A worker is named by its URL, in any spelling."""
+    """Call it only on the gateway's event loop. A worker is named by any spelling of its URL."""
 
     def __init__(self, config: GatewayConfig, observers: Observers) -> None:
         self.workers: list[Worker] = []
@@ -76,7 +76,7 @@ class Pool:
         )
 
     def add(self, url: str, server_name: str | None = None) -> Worker:
-        """It serves once a probe passes. A worker that is being removed stays after all.
+        """Add a worker, which serves once a probe passes. This cancels a removal in progress.
 
         `server_name` is the name in its certificate, where the URL holds only its address.
         """
@@ -84,7 +84,7 @@ class Pool:
             if member.leaving:
                 member.leaving.cancel()
                 member.leaving = None
-                member.worker.set_draining(member.is_held)
+                member.worker.set_draining(member.is_drained_by_operator)
             return member.worker
         config, timing = self._config, self._config.timing
         link = Link(url, config.worker_key, timing.health_timeout_s, config.worker_ca, server_name)
@@ -110,12 +110,12 @@ class Pool:
     def drain(self, url: str) -> None:
         """Send it nothing new. Its open requests go on, and its sessions move as they return."""
         member = self._member(url)
-        member.is_held = True
+        member.is_drained_by_operator = True
         member.worker.set_draining(True)
 
     def undrain(self, url: str) -> None:
         member = self._member(url)
-        member.is_held = False
+        member.is_drained_by_operator = False
         member.worker.set_draining(member.leaving is not None)
 
     async def settle(self, timeout_s: float) -> None:
@@ -123,7 +123,7 @@ class Pool:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 for member in list(self._members.values()):
-                    await member.monitor.has_looked.wait()
+                    await member.monitor.has_first_snapshot.wait()
 
     async def close(self) -> None:
         """Take every worker out, and so end with an error whatever is still open."""
@@ -164,6 +164,6 @@ class Pool:
         member.monitoring.cancel()
         worker.close("was removed")
         self.models.refresh()
-        await asyncio.wait([member.monitoring])  # No snapshot may follow the news.
-        self._observers.tell("worker_removed", worker)
+        await asyncio.wait([member.monitoring])  # Observers must get no snapshot after this.
+        self._observers.notify("worker_removed", worker)
         logger.info("Worker %s has been removed.", worker.link.url)

@@ -25,7 +25,7 @@ class StoredResponses:
             self._entries.popitem(last=False)
 
     def find(self, user: str, response_id: str) -> Stored:
-        """Another user's response looks the same as one that never was."""
+        """Another user's response gets the same 404 as one that does not exist."""
         stored = self._entries.get((user, response_id))
         if stored is None:
             cause = "No response with this id is known"

@@ -10,7 +10,7 @@ from coda.gateway.workers.placement import WorkerState
 
 logger = logging.getLogger(__name__)
 
-_MAX_STRIKES = 3
+_MAX_FAILURES = 3
 
 
 class Worker(WorkerState):
@@ -20,20 +20,20 @@ class Worker(WorkerState):
         """Healthy, and not draining."""
         self.is_healthy = self.is_draining = False
         self.fault: str | None = None
-        """Why it is not healthy. It reads on from "it"."""
+        """Why the worker is unhealthy, as a verb phrase such as "cannot be reached"."""
         self.link = link
         self.models: dict[str, dict[str, Any]] = {}
-        """The cards of its `/v1/models`, by name."""
+        """The entries of its `/v1/models`, by name."""
         self.connections: set[Connection] = set()
-        """Those that carry clients' requests."""
-        self.num_heard = 0
+        """The connections that carry clients' requests at present."""
+        self.num_outputs = 0
         """Grows with every piece of a generated answer."""
         self.num_ejections = 0
-        self.must_prove_itself = False
-        """Its `/health` has misled us: only a generated token brings it back."""
+        self.needs_trial_request = False
+        """It failed while `/health` passed, so it must generate a token to return to service."""
         self.round_ends: dict[str, wire.RoundEnd] = {}
         self.has_round_ends = asyncio.Event()
-        self.num_strikes = 0
+        self.num_failures = 0
 
     def admit(self) -> None:
         if not self.is_healthy:
@@ -64,11 +64,11 @@ class Worker(WorkerState):
         for connection in self.connections:
             connection.abort(reason)
 
-    def strike(self) -> None:
-        """It failed a request that another worker then served, so the client was not at fault."""
-        self.num_strikes += 1
-        if self.num_strikes >= _MAX_STRIKES:
-            self.num_strikes, self.must_prove_itself = 0, True
+    def count_failure(self) -> None:
+        """Count a request that failed here and succeeded elsewhere, and so was not itself bad."""
+        self.num_failures += 1
+        if self.num_failures >= _MAX_FAILURES:
+            self.num_failures, self.needs_trial_request = 0, True
             self.eject("keeps failing requests that other workers serve")
 
     def note_round_end(self, session: str, tools: list[str]) -> None:
