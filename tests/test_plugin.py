@@ -100,7 +100,11 @@ def test_the_flags_keep_the_users_own(own):
     assert (args.middleware, args.worker_cls) == (["my.M", additions.FRONT], "my.Worker")
     assert args.additional_config["a"] == 1
     settings = additions.read_settings(args.additional_config["coda"])
-    assert (settings.preset, settings.observe, settings.policy.tau_ms) == ("paper", True, 0.5)
+    assert (settings.preset, settings.observe, settings.policy.queueing.tau_ms) == (
+        "paper",
+        True,
+        0.5,
+    )
     assert settings.policy.attention is Attention.WHOLE
 
 

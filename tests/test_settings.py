@@ -25,3 +25,16 @@ def test_sizes_print_in_binary_units():
 def test_an_unknown_policy_lists_the_known_ones():
     with pytest.raises(UserError, match=r"Unknown policy 'fifo'\. Choose one of: vllm, "):
         preset("fifo")
+
+
+def test_each_flat_setting_can_be_overridden_alone():
+    policy = preset("coda")
+    for name in policy.flat():
+        assert policy.override(**{name: 250}).flat() == policy.flat() | {name: 250}
+
+
+def test_the_flat_names_are_those_that_stored_settings_use():
+    released = """routing admission prefill_cost tau_ms max_wait_ms cache_aware_threshold reclaim
+    prefetch attention patience hold_ms headroom slo_ttft_ms slo_ttft_ms_per_1k slo_tbt_ms
+    bound_step pause fair_users"""
+    assert preset("vllm").flat().keys() == set(released.split())

@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from coda.bench.metrics import Slo
 from coda.bench.workload import Load
-from coda.settings import home
+from coda.settings import Slo, home
 from testkit import tiny_model
 from testkit.servers import CODA, Server, running
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.live import live_load, program_router
-from benchmarks.simulated.simulations import SEEDS, TRACE, aimed, real_sessions, results, table
+from benchmarks.simulated.simulations import SEEDS, TRACE, real_sessions, results, table
 from coda.settings import PRESETS, home
 
 SHORT_RUN_S = 75
@@ -97,7 +97,7 @@ def simulator(args):
     live = [run for name in names for run in measure(args, name, wanted)]
     setup = find(str(live_load.profile()))
     cases = [
-        Case(load, setup, aimed(PRESETS[name], live_load.SLO), slo=live_load.SLO)
+        Case(load, setup, PRESETS[name].override(slo=live_load.SLO), slo=live_load.SLO)
         for name in names
         for load in wanted
     ]

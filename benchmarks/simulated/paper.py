@@ -216,7 +216,7 @@ def reclaim(sessions):
 def threshold(sessions):
     """Tunes the baseline `vllm-cache-aware`, which the paper does not have."""
     policies = {
-        f"threshold {share}": replace(PRESETS["vllm-cache-aware"], cache_aware_threshold=share)
+        f"threshold {share}": PRESETS["vllm-cache-aware"].override(cache_aware_threshold=share)
         for share in (0.0, 0.75, 0.9)
     }
     compare(sessions, {("M2", name): one_worker(LEVELS[2], p) for name, p in policies.items()})

@@ -18,14 +18,12 @@ from benchmarks.simulated.policy_runs import with_one_heavy_user, with_progress
 from benchmarks.simulated.simulations import (
     SEEDS,
     TRACE,
-    aimed,
     real_sessions,
     reference,
     results,
     table,
 )
-from coda.bench.metrics import Slo
-from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim
+from coda.settings import PRESETS, Admission, Attention, PrefillCost, Reclaim, Slo
 from coda.sim import DEFAULT_SETUP
 from coda.sim.batch import Case
 from coda.sim.capacity import find_capacity
@@ -43,7 +41,7 @@ A100 = named(DEFAULT_SETUP)
 
 
 def policy(name, **switches):
-    return replace(PRESETS[name], attention=Attention.WHOLE, **switches)
+    return PRESETS[name].override(attention=Attention.WHOLE, **switches)
 
 
 def figures(sessions, groups):
@@ -171,7 +169,7 @@ def elsewhere(args):
     rows = []
     for sessions, each in ((real, conditions), (generate(), {"Generated sessions": base})):
         cases = [
-            replace(case, policy=aimed(policy(name), case.slo))
+            replace(case, policy=policy(name, slo=case.slo))
             for case in each.values()
             for name in ("coda", "paper")
         ]

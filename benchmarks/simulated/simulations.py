@@ -25,16 +25,6 @@ def reference(agents, seed=0, **changes):
     return replace(REFERENCE, agents=agents, seed=seed, **changes)
 
 
-def aimed(policy, slo):
-    """Told the SLO, as the `--slo-` flags tell it. Only `coda` reads it."""
-    return replace(
-        policy,
-        slo_ttft_ms=slo.ttft_s * 1e3,
-        slo_ttft_ms_per_1k=slo.ttft_ms_per_1k,
-        slo_tbt_ms=slo.tbt_ms,
-    )
-
-
 @cache
 def real_sessions(path=TRACE):
     return read_trace([path]).sessions

@@ -2,9 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 from coda.errors import UserError
 
@@ -43,38 +44,82 @@ class Attention(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
-    """One choice per mechanism. The defaults are vLLM's own behaviour."""
+class Slo:
+    """The service-level objective: how soon a request's tokens should come."""
 
-    routing: Routing = Routing.ROUND_ROBIN
-    admission: Admission = Admission.FIFO
+    ttft_s: float = 1.0
+    ttft_ms_per_1k: float = 62.5
+    """Added to the time to the first token for each 1,000 prompt tokens."""
+    tbt_ms: float = 100.0
+    """The mean time between tokens."""
+
+    def ttft_ms(self, prompt_tokens: int) -> float:
+        """The time allowed until the first token."""
+        return self.ttft_s * 1e3 + self.ttft_ms_per_1k * prompt_tokens / 1000
+
+    def decode_ms(self, num_tokens: float) -> float:
+        """The time allowed for so many tokens after the first."""
+        return self.tbt_ms * num_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Queueing:
+    """How admission prices a waiting request, and when its age counts."""
+
     prefill_cost: PrefillCost = PrefillCost.TOKENS
     tau_ms: float = 5_000
     max_wait_ms: float = 20_000
     cache_aware_threshold: float = 0.0
     """The share of KV memory in use from which vLLM's cache-aware admission reorders."""
+
+
+@dataclass(frozen=True, slots=True)
+class SloFirstOptions:
+    """What only `slo-first` admission reads. A late request is one that has missed the SLO."""
+
+    patience: float = 3.0
+    """A late request yields for `max_wait_ms` plus this many mean waits."""
+    hold_ms: float = 2_000
+    """Late requests leave a session's room alone this far into a tool call."""
+    headroom: float = 1.0
+    """Late requests leave room for this many contexts of the mean length."""
+    bound_step: bool = False
+    """Admit no more context than a step can decode within the SLO."""
+    pause: bool = False
+    """Requests with time to spare lend their memory to those with none."""
+    fair_users: bool = False
+    """A user with many more requests than the others yields to them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """One choice per mechanism, then their options. The defaults are vLLM's own behaviour."""
+
+    routing: Routing = Routing.ROUND_ROBIN
+    admission: Admission = Admission.FIFO
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
-    patience: float = 3.0
-    """Under `slo-first`, a late request yields for `max_wait_ms` plus this many mean waits."""
-    hold_ms: float = 2_000
-    """Under `slo-first`, late requests leave a session's room alone this far into a tool call."""
-    headroom: float = 1.0
-    """Under `slo-first`, late requests leave room for this many contexts of the mean length."""
-    slo_ttft_ms: float = 1_000
-    slo_ttft_ms_per_1k: float = 62.5
-    slo_tbt_ms: float = 100
-    bound_step: bool = False
-    """Under `slo-first`, admit no more context than a step can decode within `slo_tbt_ms`."""
-    pause: bool = False
-    """Under `slo-first`, requests with time to spare lend their memory to those with none."""
-    fair_users: bool = False
-    """Under `slo-first`, a user with many more requests than the others yields to them."""
+    queueing: Queueing = Queueing()
+    slo_first: SloFirstOptions = SloFirstOptions()
+    slo: Slo = Slo()
 
-    def ttft_ms(self, prompt_tokens: int) -> float:
-        """The time to the first token that the SLO allows."""
-        return self.slo_ttft_ms + self.slo_ttft_ms_per_1k * prompt_tokens / 1000
+    def flat(self) -> dict[str, Any]:
+        """Every setting under the one name that it has in flags and in stored settings."""
+        values = asdict(self)
+        options, slo = values.pop("queueing") | values.pop("slo_first"), values.pop("slo")
+        slo["ttft_ms"] = slo.pop("ttft_s") * 1e3
+        return values | options | {f"slo_{name}": value for name, value in slo.items()}
+
+    def override(self, **flat: Any) -> "Policy":
+        """A copy with other values for some of the names in `flat()`."""
+        if "slo_ttft_ms" in flat:
+            flat["slo_ttft_s"] = flat.pop("slo_ttft_ms") / 1e3
+        for name, prefix in (("queueing", ""), ("slo_first", ""), ("slo", "slo_")):
+            group = flat.get(name, getattr(self, name))
+            given = [field for field in asdict(group) if prefix + field in flat]
+            flat[name] = replace(group, **{field: flat.pop(prefix + field) for field in given})
+        return replace(self, **flat)
 
 
 _PAPER = Policy(
@@ -92,8 +137,7 @@ PRESETS = {
         routing=Routing.SESSION, admission=Admission.FEWEST_BLOCKS, reclaim=Reclaim.TOOL_AWARE
     ),
     "paper": _PAPER,
-    "coda": replace(
-        _PAPER,
+    "coda": _PAPER.override(
         routing=Routing.SESSION_MEMORY,
         admission=Admission.SLO_FIRST,
         bound_step=True,

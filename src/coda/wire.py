@@ -37,12 +37,20 @@ MAX_REQUEST_ID_CHARS = 192
 POLICY_PATH = "/coda/policy"
 """With the administrator's key. GET: a `Status`. POST: a `Switch`, answered with a `Status`."""
 
+TIERS = ("gpu", "dram", "disk")
+"""Where a worker keeps KV, fastest first."""
+
 # A worker's modes. They are plain strings, so that a reader survives one that it does not know.
 ACTIVE = "active"
 OBSERVING = "observing"
 """vLLM makes every decision, and Coda counts those that it would have made differently."""
 STEPPED_ASIDE = "stepped-aside"
 """A policy has failed. The worker serves as stock vLLM until it is restarted."""
+
+
+def tier_of(source: str) -> str:
+    """The tier behind vLLM's name for the source of a cache hit."""
+    return {"device": "gpu", "host": "dram", "p2p": "dram", "disk": "disk"}.get(source, "other")
 
 
 def session_key(user: str, digest: str) -> str:

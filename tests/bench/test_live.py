@@ -5,9 +5,9 @@ import pytest
 
 from coda import wire
 from coda.bench import client, live
-from coda.bench.metrics import Slo
 from coda.bench.workload import Load
 from coda.errors import UserError
+from coda.settings import Slo
 from coda.traces.model import Round, ToolCall
 from tests.bench.mocks import mock_server
 

@@ -1,7 +1,8 @@
 import pytest
 
-from coda.bench.metrics import CacheCounts, Record, Slo, summarize
+from coda.bench.metrics import CacheCounts, Record, summarize
 from coda.bench.workload import Load, Workload
+from coda.settings import Slo
 from coda.traces.model import Round
 
 WORKLOAD = Workload([[Round(1, 1)]], Load(agents=1, warmup_s=10, duration_s=10))

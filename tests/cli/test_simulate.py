@@ -42,7 +42,7 @@ def test_switches_turn_one_preset_into_another(tmp_path):
 def test_the_policy_aims_at_the_slo_that_it_is_judged_by():
     [case] = CaseFlags().cases(Switches(), SloFlags(slo_ttft=2, slo_tbt_ms=50), agents=1).values()
     assert (case.slo.ttft_s, case.slo.tbt_ms) == (2, 50)
-    assert case.policy.ttft_ms(16_000) == 3000
+    assert case.policy.slo.ttft_ms(16_000) == 3000
 
 
 def test_tier_sizes_are_the_hosts(tmp_path):

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
-import msgspec
 import torch
 from vllm import EngineArgs
 from vllm.config import VllmConfig
@@ -27,6 +26,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, ML
 from vllm.v1.outputs import DraftTokenIds
 
 from coda.engine.start import launch
+from coda.engine.start.additions import write_settings
 from coda.engine.virtual import worker as virtual
 from coda.engine.virtual.config import _SHAPE
 from coda.policy.admission import Prefix
@@ -215,7 +215,7 @@ class ModelRig(Rig):
         """The steps of `EngineCore._initialize_kv_caches`."""
         model, (gpu, dram, disk) = self.model, self._sizes
         config = copy.deepcopy(_base_config(model.drafter, self._max_tokens, **model.flags))
-        config.additional_config = {"coda": msgspec.to_builtins(WorkerSettings(policy))}
+        config.additional_config = {"coda": write_settings(WorkerSettings(policy))}
         config.scheduler_config.async_scheduling = is_async
         config.cache_config.kv_cache_layout = "LBHNC"
         ranks = config.parallel_config.world_size

@@ -1,7 +1,6 @@
 """The real scheduler and tier managers, stepped by hand."""
 
 from collections import deque
-from dataclasses import replace
 from itertools import count
 
 from coda.costs.curve import Curve
@@ -59,7 +58,7 @@ class Rig:
         setup = Setup(name="rig", is_estimate=True, capacity=capacity, state=costs, decode=decode)
         self.clock = Clock()
         self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))
-        policy = replace(PRESETS[preset], **switches)
+        policy = PRESETS[preset].override(**switches)
         self.worker = self._worker(
             setup, policy, is_async, by_priority=by_priority, without=without
         )

@@ -51,7 +51,9 @@ def test_defaults_are_added_and_the_users_flags_kept():
 
 def test_the_users_threshold_tunes_the_cache_aware_baseline():
     tuned = arguments("--cache-aware-admission-threshold=0.7", preset="vllm-cache-aware")
-    assert read_settings(tuned.additional_config["coda"]).policy.cache_aware_threshold == 0.7
+    assert (
+        read_settings(tuned.additional_config["coda"]).policy.queueing.cache_aware_threshold == 0.7
+    )
 
 
 @pytest.mark.parametrize(

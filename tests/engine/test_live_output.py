@@ -1,7 +1,6 @@
 """A policy or a tier changes when a request runs, never what it computes."""
 
 import shutil
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -89,7 +88,7 @@ def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tm
 def test_a_pause_changes_no_output(start_engine, tiny_model):
     """No two of the prompts fit together. Each is late at once, and soon overdue."""
     impatient = {"slo_ttft_ms": 0, "slo_ttft_ms_per_1k": 0, "max_wait_ms": 30, "patience": 0}
-    policy, prompts = replace(PRESETS["coda"], **impatient), [tokens(530, n) for n in range(3)]
+    policy, prompts = PRESETS["coda"].override(**impatient), [tokens(530, n) for n in range(3)]
     sampled = {"temperature": 0.8, "seed": 1, "frequency_penalty": 0.5}
     params = [
         SamplingParams(max_tokens=100, ignore_eos=True, **own)

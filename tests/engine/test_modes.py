@@ -143,7 +143,7 @@ def test_a_switch_keeps_the_workers_numbers_and_says_what_needs_a_restart():
     started = coda.policy
     switching.switch(coda, "vllm", None)
     status = switching.status(coda)
-    assert (status.mechanisms["admission"], coda.policy.slo_ttft_ms) == ("fifo", 7)
+    assert (status.mechanisms["admission"], coda.policy.slo.ttft_ms(0)) == ("fifo", 7)
     assert status.notes == ["Attention stays auto until the worker restarts."]
     switching.switch(coda, "coda", None)
     assert (coda.policy, switching.status(coda).notes) == (started, [])

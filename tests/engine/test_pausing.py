@@ -208,10 +208,11 @@ def test_a_call_without_a_session_does_not_make_the_only_user_heavy():
     assert not rig.coda.gate.heavy_users(list(rig.scheduler.waiting))
 
 
+@pytest.mark.parametrize("session_id", ["ann-{}", "\nann"], ids=["sessions", "side calls"])
 @pytest.mark.parametrize("fair_users", [True, False])
-def test_one_users_crowd_yields_to_another_user(fair_users):
+def test_one_users_crowd_yields_to_another_user(fair_users, session_id):
     rig = Rig("coda", dram=400, costs=FAST, slo_tbt_ms=15, fair_users=fair_users)
-    crowd = [add(rig, f"agent {n}", session=f"ann-{n}", output=200) for n in range(5)]
+    crowd = [add(rig, f"agent {n}", session=session_id.format(n), output=200) for n in range(5)]
     rig.run_until(lambda: len(crowd[0]) > 20)
     alone = add(rig, "alone", session="bob-0", output=20)
     rig.drain()

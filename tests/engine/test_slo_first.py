@@ -41,8 +41,8 @@ def test_a_late_request_leaves_the_room_of_a_session_in_a_tool_call(switches, to
         rig.coda.sessions.end_round("session", tools)
     paused_ms = rig.clock.now_ms
     rig.run_until(lambda: "late" in rig.admitted)
-    assert (rig.clock.now_ms - paused_ms >= rig.coda.policy.hold_ms > 0) == is_held
-    assert rig.clock.now_ms - paused_ms < rig.coda.policy.hold_ms + 500
+    assert (rig.clock.now_ms - paused_ms >= rig.coda.policy.slo_first.hold_ms > 0) == is_held
+    assert rig.clock.now_ms - paused_ms < rig.coda.policy.slo_first.hold_ms + 500
 
 
 @pytest.mark.parametrize("headroom", [0, 1])

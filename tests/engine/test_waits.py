@@ -79,7 +79,7 @@ def test_room_kept_for_a_session_in_a_tool_call_counts_as_order():
     rig.add("late", context("late", 40))
     rig.drain()
     spent_ms = report(rig)["late"].spent_ms
-    assert spent_ms["order"] == pytest.approx(rig.coda.policy.hold_ms, rel=0.05)
+    assert spent_ms["order"] == pytest.approx(rig.coda.policy.slo_first.hold_ms, rel=0.05)
     assert spent_ms["memory"] > 1900
 
 

@@ -9,7 +9,7 @@ from coda import wire
 from coda.gateway.config import Limits
 from coda.gateway.reporting.scores import Scores, meets_slo
 from coda.gateway.workers.events import CLIENT_LEFT, Round
-from coda.settings import Policy, Routing
+from coda.settings import Routing, Slo
 from tests.gateway.answers import APIS, CHAT, RESPONSES, chat_chunk
 from tests.gateway.mocks import (
     MockWorker,
@@ -21,9 +21,9 @@ from tests.gateway.mocks import (
     until,
 )
 
-SLO = Policy(slo_ttft_ms=1000, slo_ttft_ms_per_1k=62.5, slo_tbt_ms=100)
-LENIENT = {"slo": Policy(slo_ttft_ms=60_000, slo_tbt_ms=60_000)}
-STRICT = {"slo": Policy(slo_ttft_ms=0, slo_ttft_ms_per_1k=0)}
+SLO = Slo(ttft_s=1, ttft_ms_per_1k=62.5, tbt_ms=100)
+LENIENT = {"slo": Slo(ttft_s=60, tbt_ms=60_000)}
+STRICT = {"slo": Slo(ttft_s=0, ttft_ms_per_1k=0)}
 ROUND = Round(
     request_id="r",
     user="u",

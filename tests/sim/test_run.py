@@ -7,10 +7,9 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulated import paper_runs
-from coda.bench.metrics import Slo
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
-from coda.settings import PRESETS, Attention, Reclaim
+from coda.settings import PRESETS, Attention, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round

@@ -16,6 +16,7 @@ from coda import wire
 from coda.bench.metrics import CacheCounts, Record
 from coda.bench.workload import Step
 from coda.errors import UserError
+from coda.wire import tier_of
 
 RETRY_PAUSES_S = (0.5, 1.0)
 """As in the official OpenAI and Anthropic clients. `Retry-After` overrides them."""
@@ -28,7 +29,6 @@ LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _VLLM_FIELDS = {"ignore_eos": True, "return_token_ids": True}
 _HITS_METRIC = "vllm:prompt_tokens_cached_by_source_total"
 _LOOKUPS_METRIC = "vllm:prefix_cache_queries_total"
-_TIER_OF_SOURCE = {"device": "gpu", "host": "dram", "disk": "disk"}
 
 
 class Model(msgspec.Struct):
@@ -145,7 +145,7 @@ class Client:
         hits: dict[str, float] = defaultdict(float)
         for sample in samples:
             if sample.name == _HITS_METRIC:
-                hits[_TIER_OF_SOURCE.get(sample.labels.get("source", ""), "other")] += sample.value
+                hits[tier_of(sample.labels.get("source", ""))] += sample.value
         lookups = sum(sample.value for sample in samples if sample.name == _LOOKUPS_METRIC)
         return CacheCounts(lookups, hits) if hits else None
 

@@ -9,11 +9,13 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from coda.bench.client import Client, RequestError
-from coda.bench.metrics import TIERS, CacheCounts, Record, Result, Slo, summarize
+from coda.bench.metrics import CacheCounts, Record, Result, summarize
 from coda.bench.prompts import Context
 from coda.bench.workload import MAX_AGENTS, Agent, Load, Step, Workload, fitting_flags
 from coda.errors import UserError
+from coda.settings import Slo
 from coda.traces.model import Session
+from coda.wire import TIERS
 
 PAUSE_AFTER_FAILURE_S = 1.0
 """Keeps agents from racing through their sessions while a server is down."""

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from coda.bench.workload import Load, Workload, check_range
+from coda.settings import Slo
+from coda.wire import TIERS
 
 RESULT_VERSION = 1
-TIERS = ("gpu", "dram", "disk")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -71,29 +72,20 @@ class Record:
             return None
         return (self.last_token_s - self.first_token_s) / (self.output_tokens - 1)
 
-
-@dataclass(frozen=True, slots=True)
-class Slo:
-    """The service-level objective: the time to a first token, and the mean time between tokens."""
-
-    ttft_s: float = 1.0
-    ttft_ms_per_1k: float = 62.5
-    """Added for each 1,000 prompt tokens."""
-    tbt_ms: float = 100.0
-
-    def __post_init__(self) -> None:
-        check_range("--slo-ttft", self.ttft_s, 1_000_000, zero=True)
-        check_range("--slo-ttft-ms-per-1k", self.ttft_ms_per_1k, 1_000_000, zero=True)
-        check_range("--slo-tbt-ms", self.tbt_ms, 1_000_000)
-
-    def holds(self, record: Record, now_s: float) -> bool:
-        """Whether a request met the SLO or, if unfinished, still keeps to it."""
-        allowed_s = self.ttft_s + self.ttft_ms_per_1k * record.prompt_tokens / 1e6
+    def meets(self, slo: Slo, now_s: float) -> bool:
+        """Whether the request met the SLO or, if unfinished, still keeps to it."""
         return (
-            record.error is None
-            and record.ttft_s(now_s) <= allowed_s
-            and (record.tbt_s(now_s) or 0) * 1000 <= self.tbt_ms
+            self.error is None
+            and self.ttft_s(now_s) <= slo.ttft_ms(self.prompt_tokens) / 1000
+            and (self.tbt_s(now_s) or 0) * 1000 <= slo.tbt_ms
         )
+
+
+def check_slo(slo: Slo) -> Slo:
+    check_range("--slo-ttft", slo.ttft_s, 1_000_000, zero=True)
+    check_range("--slo-ttft-ms-per-1k", slo.ttft_ms_per_1k, 1_000_000, zero=True)
+    check_range("--slo-tbt-ms", slo.tbt_ms, 1_000_000)
+    return slo
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,9 +162,9 @@ def summarize(
     served = [r for r in seen if r.error is None]
     completed = [r for r in served if r.ended_s is not None]
     unfinished = [r for r in served if r.ended_s is None]
-    overdue = [r for r in unfinished if not slo.holds(r, end_s)]
+    overdue = [r for r in unfinished if not r.meets(slo, end_s)]
     num_judged = len(completed) + len(failed) + len(overdue)
-    num_met = sum(slo.holds(r, end_s) for r in completed)
+    num_met = sum(r.meets(slo, end_s) for r in completed)
 
     def until_s(record: Record) -> float:
         return end_s if record.ended_s is None else record.ended_s
@@ -190,7 +182,7 @@ def summarize(
         unfinished=len(unfinished),
         overdue=len(overdue),
         output_tps=sum(r.window_tokens for r in served) / window_s,
-        slo_tps=sum(r.window_tokens for r in served if slo.holds(r, end_s)) / window_s,
+        slo_tps=sum(r.window_tokens for r in served if r.meets(slo, end_s)) / window_s,
         slo_attainment=num_met / num_judged if num_judged else None,
         request_rps=len(completed) / window_s,
         useful_tps=sum(r.new_tokens + r.window_tokens for r in completed) / window_s,

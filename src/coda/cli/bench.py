@@ -9,11 +9,14 @@ import typer
 from coda.cli import load as flags
 from coda.cli.simulate import ReportPath
 from coda.errors import UserError
+from coda.settings import Slo
 
 if TYPE_CHECKING:
     from coda.bench.workload import Load
 
 INTERRUPTED_EXIT_CODE = 130
+
+_SLO = Slo()
 
 
 def bench(
@@ -34,9 +37,9 @@ def bench(
     max_context: flags.MaxContext = None,
     warmup: flags.Warmup = 0.0,
     duration: flags.Duration = 60.0,
-    slo_ttft: flags.SloTtft = 1.0,
-    slo_ttft_ms_per_1k: flags.SloTtftPer1k = 62.5,
-    slo_tbt_ms: flags.SloTbt = 100.0,
+    slo_ttft: flags.SloTtft = _SLO.ttft_s,
+    slo_ttft_ms_per_1k: flags.SloTtftPer1k = _SLO.ttft_ms_per_1k,
+    slo_tbt_ms: flags.SloTbt = _SLO.tbt_ms,
     as_json: flags.Json = False,
     report: ReportPath = None,
 ) -> None:
@@ -47,7 +50,7 @@ def bench(
     import uvloop
 
     from coda.bench.live import run_bench
-    from coda.bench.metrics import Result, Slo
+    from coda.bench.metrics import Result, check_slo
     from coda.bench.report import write_report
     from coda.bench.report_page import check_destination
     from coda.bench.workload import Load
@@ -64,7 +67,7 @@ def bench(
         warmup_s=warmup,
         duration_s=duration,
     )
-    slo = Slo(slo_ttft, slo_ttft_ms_per_1k, slo_tbt_ms)
+    slo = check_slo(Slo(slo_ttft, slo_ttft_ms_per_1k, slo_tbt_ms))
     check_destination(report)
     sessions = flags.read_sessions(trace)
     interrupted = asyncio.Event()

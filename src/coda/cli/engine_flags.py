@@ -19,6 +19,7 @@ from coda.settings import (
     Policy,
     PrefillCost,
     Reclaim,
+    Slo,
     WorkerSettings,
     parse_size,
     preset,
@@ -68,20 +69,19 @@ class Switches:
     ] = None
 
     def apply(self, preset_name: str) -> Policy:
-        return replace(preset(preset_name), **_given(self))
+        return preset(preset_name).override(**_given(self))
 
 
 @dataclass(frozen=True)
 class SloFlags:
     """What `slo-first` aims for. `coda bench` judges by the same flags."""
 
-    slo_ttft: load.SloTtft = Policy().slo_ttft_ms / 1e3
-    slo_ttft_ms_per_1k: load.SloTtftPer1k = Policy().slo_ttft_ms_per_1k
-    slo_tbt_ms: load.SloTbt = float(Policy().slo_tbt_ms)
+    slo_ttft: load.SloTtft = Slo().ttft_s
+    slo_ttft_ms_per_1k: load.SloTtftPer1k = Slo().ttft_ms_per_1k
+    slo_tbt_ms: load.SloTbt = Slo().tbt_ms
 
-    def apply(self, policy: Policy) -> Policy:
-        given = _given(self)
-        return replace(policy, slo_ttft_ms=given.pop("slo_ttft") * 1e3, **given)
+    def slo(self) -> Slo:
+        return Slo(*_given(self).values())
 
 
 def as_flags(*groups: Switches | SloFlags) -> list[str]:
@@ -124,7 +124,7 @@ class PolicyFlags:
 
     def settings(self, slo: SloFlags, switches: Switches) -> WorkerSettings:
         profile = str(self.profile.resolve()) if self.profile else None
-        policy = slo.apply(switches.apply(self.policy))
+        policy = replace(switches.apply(self.policy), slo=slo.slo())
         return WorkerSettings(policy, profile, preset=self.policy, observe=self.observe)
 
 

@@ -110,7 +110,7 @@ class GatewayFlags:
             allow_public_without_key=self.allow_public_without_key,
             record=self.record,
             logs_rounds=self.log_format is LogFormat.JSON,
-            slo=slo.apply(_DEFAULTS.slo),
+            slo=slo.slo(),
             limits=Limits(max_requests=self.max_requests, max_body_bytes=max_body_bytes),
             timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
         )

@@ -57,7 +57,7 @@ class CaseFlags:
         self, switches: Switches, aim: SloFlags, agents: int | None, rate: float | None = None
     ) -> "dict[str, Case]":
         """One case for each preset, by name. Each policy aims at the SLO that judges it."""
-        from coda.bench.metrics import Slo
+        from coda.bench.metrics import check_slo
         from coda.bench.workload import Load
         from coda.sim import setups
         from coda.sim.batch import Case
@@ -65,7 +65,8 @@ class CaseFlags:
         names = (
             name.strip() for given in self.policy or [DEFAULT_PRESET] for name in given.split(",")
         )
-        policies = {name: aim.apply(switches.apply(name)) for name in names}
+        slo = check_slo(aim.slo())
+        policies = {name: replace(switches.apply(name), slo=slo) for name in names}
         if self.routing:
             policies = {name: replace(p, routing=self.routing) for name, p in policies.items()}
         load = Load(
@@ -79,7 +80,6 @@ class CaseFlags:
             warmup_s=self.warmup,
             duration_s=self.duration,
         )
-        slo = Slo(aim.slo_ttft, aim.slo_ttft_ms_per_1k, aim.slo_tbt_ms)
         sizes = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
         setup = setups.with_tiers(setups.find(self.setup), self.workers, *sizes)
         return {name: Case(load, setup, p, self.workers, slo) for name, p in policies.items()}

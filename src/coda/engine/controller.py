@@ -167,7 +167,7 @@ class Controller:
         self.gate = self.admitter = self.pauser = self.prefetch = None
         if self.residency is None:
             return []
-        with_context = policy.prefill_cost is PrefillCost.CONTEXT
+        with_context = policy.queueing.prefill_cost is PrefillCost.CONTEXT
         frontier = Frontier(view, self.residency, self.tiers, self._state_costs, with_context)
         order = Admission.FIFO if "admission" in self.without else policy.admission
         self.frontier, self.gate = frontier, self._build_gate(order, frontier)
@@ -176,9 +176,13 @@ class Controller:
         elif self.gate:
             self.admitter = Admitter(view, frontier, self.gate, self.counters)
         elif order is Admission.CACHE_AWARE and not (view.by_priority or view.cache_aware[0]):
-            self.cache_aware = FRONTIER, policy.cache_aware_threshold
+            self.cache_aware = FRONTIER, policy.queueing.cache_aware_threshold
         if self.tiers and not observe:
-            if policy.pause and isinstance(self.gate, SloGate) and "pauses" not in self.without:
+            if (
+                policy.slo_first.pause
+                and isinstance(self.gate, SloGate)
+                and "pauses" not in self.without
+            ):
                 self.pauser = Pauser(view, self.gate, frontier)
             if policy.prefetch and "prefetch" not in self.without:
                 self.prefetch = Prefetch(view, self.tiers, frontier)
@@ -186,10 +190,10 @@ class Controller:
 
     def _build_gate(self, order: Admission, frontier: Frontier) -> Gate | None:
         """None where the order is vLLM's own."""
-        policy = self.policy
+        policy, queueing = self.policy, self.policy.queueing
         match order:
             case Admission.TIERED_AGING:
-                return RankingGate(TieredAging(policy.tau_ms, policy.max_wait_ms), frontier)
+                return RankingGate(TieredAging(queueing.tau_ms, queueing.max_wait_ms), frontier)
             case Admission.FEWEST_BLOCKS:
                 return RankingGate(FewestBlocks(), frontier)
             case Admission.SLO_FIRST:

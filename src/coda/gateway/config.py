@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coda.gateway.net.files import ListFile
-from coda.settings import Policy, Routing
+from coda.settings import Routing, Slo
 
 MIB = 2**20
 
@@ -68,7 +68,7 @@ class GatewayConfig:
     record: Path | None = None
     """Where to append a trace of the traffic."""
     logs_rounds: bool = False
-    slo: Policy = field(default_factory=Policy)
+    slo: Slo = field(default_factory=Slo)
     """Holds the SLO that rounds are judged by."""
     limits: Limits = Limits()
     timing: Timing = Timing()

@@ -5,12 +5,15 @@ Here it falls on requests that have missed already, for a bounded time each. Onc
 in, its session's next rounds are on time again, and keep their place through short tool calls.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from math import inf
 from typing import NamedTuple
 
 from coda.costs.decode import DecodeCosts
+from coda.policy.reclaim import Session
+from coda.settings import SloFirstOptions
 
 MEAN_WAIT_REQUESTS = 100
 """The mean wait follows about this many of the latest admissions."""
@@ -71,8 +74,7 @@ def spare_context(costs: DecodeCosts, lengths: Sequence[int], allowed_ms: float)
 @dataclass(slots=True)
 class SloFirst:
     min_patience_ms: float
-    patience_factor: float
-    headroom: float
+    options: SloFirstOptions
     mean_wait_ms: float = 0
     mean_tokens: float = 0
 
@@ -83,7 +85,7 @@ class SloFirst:
         context twice as long waits twice as long: it takes the room of two, and decodes as dearly.
         """
         size = c.num_tokens / (self.mean_tokens or c.num_tokens)
-        patience_ms = self.min_patience_ms + self.patience_factor * self.mean_wait_ms * size
+        patience_ms = self.min_patience_ms + self.options.patience * self.mean_wait_ms * size
         return max(self.min_patience_ms, min(patience_ms, MAX_PATIENCE_MS))
 
     def choose(
@@ -99,13 +101,27 @@ class SloFirst:
         blocks = room.blocks - sum(c.num_blocks for c in on_time)
         tokens = room.tokens - sum(c.num_tokens for c in on_time)
         # A late request that took the last room would make the next arrival late as well.
-        kept = min(self.headroom * self.mean_tokens, MAX_HEADROOM_SHARE * running_tokens)
+        kept = min(self.options.headroom * self.mean_tokens, MAX_HEADROOM_SHARE * running_tokens)
 
         def leaves_enough(c: Contender) -> bool:
             kept_blocks = max(held.blocks, int(kept * c.num_blocks / c.num_tokens))
             return c.fits(Room(blocks - kept_blocks, tokens - max(held.tokens, kept)))
 
         return min(filter(leaves_enough, waiting), key=lambda c: c.num_blocks, default=None)
+
+    def held(
+        self, idle: Iterable[Session], size: Callable[[Sequence[bytes]], Room], now_ms: float
+    ) -> tuple[Room, float]:
+        """The room kept for sessions that have just called a tool, and when the first hold ends.
+
+        `idle` comes latest first. A hold pins no memory: it only keeps late requests out.
+        """
+        blocks, tokens, ends_ms, hold_ms = 0, 0.0, inf, self.options.hold_ms
+        for session in takewhile(lambda s: s.since_ms > now_ms - hold_ms, idle):
+            if session.tools != ():  # Without a tool call it waits for a person, who takes longer.
+                room, ends_ms = size(session.block_hashes), min(ends_ms, session.since_ms + hold_ms)
+                blocks, tokens = blocks + room.blocks, tokens + room.tokens
+        return Room(blocks, tokens), ends_ms
 
     def fits(self, c: Contender, room: Room) -> bool:
         """At the end of all patience, only memory counts."""
@@ -121,10 +137,10 @@ class SloFirst:
         """How long until `choose` may answer otherwise, if only time passes."""
         return _soonest((c.slack_ms, self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting)
 
-    def next_urgent_ms(self, waiting: Sequence[Contender]) -> float:
-        return _soonest(
-            (_until_near_ms(c), self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting
-        )
+    def next_urgent_ms(self, waiting: Sequence[Contender], urgent: Sequence[Contender]) -> float:
+        """How long until another request is urgent, or one of `urgent` should try again."""
+        times = ((_until_near_ms(c), self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting)
+        return _soonest([*times, (URGENT_SHARE / 2 * c.allowed_ms for c in urgent)])
 
     def observe(self, wait_ms: float, num_tokens: int) -> None:
         """Call for each request that is admitted."""

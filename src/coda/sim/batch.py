@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from coda.bench.metrics import Result, Slo
+from coda.bench.metrics import Result
 from coda.bench.workload import Load
 from coda.costs.setup import Setup
 from coda.engine.compat import versions
 from coda.errors import UserError
-from coda.settings import Policy
+from coda.settings import Policy, Slo
 from coda.sim import DEFAULT_SETUP, setups
 from coda.traces.model import Session
 

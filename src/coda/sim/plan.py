@@ -144,19 +144,19 @@ def _option(label: str, policy: str, case: Case, found: Capacity) -> Option:
 
 
 def _with_tau(case: Case, tau_ms: float) -> Case:
-    return replace(case, policy=replace(case.policy, tau_ms=tau_ms))
+    return replace(case, policy=case.policy.override(tau_ms=tau_ms))
 
 
 def _sweep(sessions: Sequence[Session], case: Case) -> list[Tau]:
     overloaded = with_agents(case, min(ceil(SWEEP_OVERLOAD * (case.load.agents or 1)), MAX_AGENTS))
-    taus_ms = sorted({*TAUS_MS, case.policy.tau_ms})
+    taus_ms = sorted({*TAUS_MS, case.policy.queueing.tau_ms})
     results = run_all(sessions, [_with_tau(overloaded, tau_ms) for tau_ms in taus_ms], simulate)
     return [Tau(tau_ms, result) for tau_ms, result in zip(taus_ms, results, strict=True)]
 
 
 def _better_tau(sessions: Sequence[Session], case: Case, sweep: Sequence[Tau]) -> float | None:
     """One that gains under overload, lengthens no longest wait, and keeps the capacity."""
-    own = next(tau.result for tau in sweep if tau.tau_ms == case.policy.tau_ms)
+    own = next(tau.result for tau in sweep if tau.tau_ms == case.policy.queueing.tau_ms)
     fair = (tau for tau in sweep if tau.result.longest_wait_s <= own.longest_wait_s)
     best = max(fair, key=lambda tau: tau.result.slo_tps)
     if best.result.slo_tps <= MIN_TAU_GAIN * own.slo_tps:

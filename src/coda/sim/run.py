@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
-from coda.bench.metrics import CacheCounts, Record, Result, Slo, summarize
+from coda.bench.metrics import CacheCounts, Record, Result, summarize
 from coda.bench.workload import Agent, Load, Step, Workload
 from coda.costs.setup import Setup
 from coda.engine.virtual.clock import Clock
@@ -16,7 +16,7 @@ from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import Timing
 from coda.gateway.workers.placement import Placement, Ticket, WorkerState
 from coda.policy.routing import Decision, Router
-from coda.settings import Policy
+from coda.settings import Policy, Slo
 from coda.sim import setups
 from coda.sim.conversation import Conversation
 from coda.traces.model import Session

@@ -2,8 +2,6 @@
 
 from dataclasses import fields
 
-import msgspec
-
 from coda.costs import profile as profiles
 from coda.costs.attention import (
     NUM_CUT_FEATURES,
@@ -16,6 +14,7 @@ from coda.costs.attention import (
 from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
+from coda.engine.start.additions import write_settings
 from coda.settings import Attention, Policy, WorkerSettings
 
 
@@ -48,4 +47,4 @@ def configure(config, plan, folder, attention=None, version=profiles.VERSION):
         )
         profiles.write(profile, path)
     settings = WorkerSettings(Policy(attention=Attention(plan)), path and str(path))
-    config.additional_config["coda"] = msgspec.to_builtins(settings)
+    config.additional_config["coda"] = write_settings(settings)

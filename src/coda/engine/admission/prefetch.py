@@ -10,9 +10,7 @@ from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
 from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
-
-DRAM_SHARE = 0.5
-"""The oldest waiting requests may fill this much of DRAM. More would evict what was just read."""
+from coda.policy.prefetch import PrefetchPass
 
 
 class Prefetch(Mechanism):
@@ -31,7 +29,7 @@ class Prefetch(Mechanism):
         if not self._is_due:
             return
         self._is_due = False
-        disk, room = self._tiers.disk, self._tiers.dram_bytes * DRAM_SHARE
+        disk, each = self._tiers.disk, PrefetchPass(self._tiers.dram_bytes, self._tiers.num_bytes)
         for request in sorted(islice(self._view.waiting, FRONTIER), key=lambda r: r.arrival_time):
             prefix = self._frontier.prefix(request)
             if prefix.disk and disk is not None:
@@ -39,8 +37,7 @@ class Prefetch(Mechanism):
                 disk.decline(request.request_id, recompute)
                 if recompute:
                     prefix = prefix._replace(disk=0)
-            room -= self._tiers.num_bytes(prefix.dram + prefix.peer + prefix.disk)
-            if room >= 0 and (prefix.peer or prefix.disk):
+            if each.should_fetch(prefix):
                 # The connector's lookup promotes what it finds below DRAM.
                 on_gpu = prefix.gpu - prefix.gpu % self._view.block_size
                 self._view.connector.get_num_new_matched_tokens(request, on_gpu)

@@ -1,4 +1,4 @@
-"""Puts the waiting requests before the SLO-first policy."""
+"""Describes the waiting requests and the free room to the SLO-first policy."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -10,11 +10,11 @@ from vllm.v1.request import Request
 from coda.costs.decode import DecodeCosts
 from coda.engine.admission.frontier import Frontier, waited_ms
 from coda.engine.admission.gates import Gate
-from coda.engine.admission.paces import Paces
 from coda.engine.kv.sessions import Sessions
 from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
+from coda.policy.paces import Paces
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
 from coda.settings import Policy
 from coda.wire import user_of
@@ -32,8 +32,8 @@ class SloGate(Gate):
         """`decode_costs` are known only from a profile."""
         self._settings, self._view, self._frontier = settings, view, frontier
         self._sessions, self._decode_costs = sessions, decode_costs
-        self.policy = SloFirst(settings.max_wait_ms, settings.patience, settings.headroom)
-        self.paces = Paces(settings)
+        self.policy = SloFirst(settings.queueing.max_wait_ms, settings.slo_first)
+        self.paces = Paces(settings.slo)
         self._backlogs: defaultdict[int, Backlog[Request]] = defaultdict(Backlog)  # By priority.
         for request in view.waiting:
             self.on_queued(request)
@@ -47,7 +47,7 @@ class SloGate(Gate):
         if min(needs.values()) > usable:
             return None
         contenders = self.contenders(needs, self.heavy_users(needs), now_ms)
-        held, hold_ends_ms = self._held(now_ms)
+        held, hold_ends_ms = self.policy.held(self._sessions.idle(), self._room_to_resume, now_ms)
         running_tokens = sum(request.num_tokens for request in self._view.batch())
         if choice := self.policy.choose(contenders, self.room(usable), held, running_tokens):
             return choice.request_id
@@ -87,7 +87,7 @@ class SloGate(Gate):
 
     def heavy_users(self, inspected: Collection[Request]) -> set[str]:
         """Among the users of these waiting requests and of the running ones."""
-        if not self._settings.fair_users:
+        if not self._settings.slo_first.fair_users:
             return set()
         return self._backlogs[self._priority(next(iter(inspected)))].users.heavy(
             among=(user_of(request.session_id) for request in inspected),
@@ -97,45 +97,28 @@ class SloGate(Gate):
     def contenders(
         self, needs: dict[Request, int], heavy: set[str], now_ms: float
     ) -> list[Contender]:
-        contenders, cost = [], self._frontier.cost()
-        for request, num_blocks in needs.items():
-            pace, num_tokens = self.paces.of(request), request.num_tokens
-            slack_ms = self.paces.due_ms(request) - now_ms
-            if slack_ms >= 0 and not pace.is_late:  # The others are behind at any cost.
-                slack_ms -= cost(num_tokens, self._frontier.usable_prefix(request))
-            contenders.append(
-                Contender(
-                    request.request_id,
-                    max(0.0, now_ms - pace.since_ms),
-                    num_tokens,
-                    num_blocks,
-                    pace.allowed_ms,
-                    slack_ms,
-                    pace.is_late if request.num_output_tokens else slack_ms < 0,
-                    bool(heavy) and user_of(request.session_id) in heavy,
-                )
-            )
-        return contenders
+        cost, prefix = self._frontier.cost(), self._frontier.usable_prefix
+
+        def cost_ms(request: Request) -> float:
+            return cost(request.num_tokens, prefix(request))
+
+        return [
+            self.paces.contender(r, num_blocks, user_of(r.session_id) in heavy, cost_ms, now_ms)
+            for r, num_blocks in needs.items()
+        ]
 
     def room(self, usable: int, without: Request | None = None) -> Room:
+        """What a request could take, once `without` has left the batch."""
         costs, settings = self._decode_costs, self._settings
-        if not (costs and settings.bound_step):
+        if not (costs and settings.slo_first.bound_step):
             return Room(usable)
         lengths = [r.num_tokens for r in self._view.batch() if r is not without]
-        allowed_ms = settings.slo_tbt_ms * self._view.tokens_per_step.mean
+        allowed_ms = settings.slo.decode_ms(self._view.tokens_per_step.mean)
         return Room(usable, spare_context(costs, lengths, allowed_ms))
 
     def _priority(self, request: Request) -> int:
         return int(request.priority) if self._view.by_priority else 0
 
-    def _held(self, now_ms: float) -> tuple[Room, float]:
-        """The room that sessions in their first moments of a tool call will want back, and when
-        the first of these holds ends. A hold pins nothing: it only keeps late requests out.
-        """
-        blocks, tokens, ends_ms, hold_ms = 0, 0, inf, self._settings.hold_ms
-        for session in self._sessions.idle_since(now_ms - hold_ms):
-            if session.tools != ():  # A person takes longer.
-                blocks += self._frontier.num_blocks_to_resume(session.block_hashes)
-                tokens += len(session.block_hashes) * self._view.hash_block_size
-                ends_ms = min(ends_ms, session.since_ms + hold_ms)
-        return Room(blocks, tokens), ends_ms
+    def _room_to_resume(self, hashes: Sequence[bytes]) -> Room:
+        num_tokens = len(hashes) * self._view.hash_block_size
+        return Room(self._frontier.num_blocks_to_resume(hashes), num_tokens)

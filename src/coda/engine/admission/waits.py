@@ -22,7 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from coda.engine.mechanism import Mechanism
 from coda.engine.view import SchedulerView
-from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of
+from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tier_of
 
 MAX_REPORTED = 64
 """Current waits in one report, and as many ended ones."""
@@ -31,7 +31,6 @@ REPEAT_MS = 1_000
 
 _QUEUED = "queued"
 """Either `busy` or `memory`: those are the same for the whole queue, so one clock serves all."""
-_TIERS = {"host": "dram", "p2p": "dram", "disk": "disk"}
 
 
 @dataclass(slots=True, eq=False)
@@ -171,7 +170,7 @@ class Waits(Mechanism):
         if num_external := stats.num_external_cached_tokens:
             sources = self._view.connector.get_external_cache_hit_sources(request, num_external)
             for source, num_tokens in sources.items():
-                reused[_TIERS.get(source, "other")] += num_tokens
+                reused[tier_of(source)] += num_tokens
         return dict(+reused)
 
     def _why_deferred(self, account: _Account) -> str:

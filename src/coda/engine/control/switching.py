@@ -1,7 +1,5 @@
 """Changes a serving worker's preset, and says what is in force."""
 
-from dataclasses import replace
-
 from coda import wire
 from coda.engine.attention.report import AttentionReport
 from coda.engine.compat import versions
@@ -22,7 +20,7 @@ def switch(controller: Controller, name: str | None, observe: bool | None) -> bo
     if (name, observe) != (controller.preset_name, controller.guard.is_observing):
         policy = controller.settings.policy
         if name != controller.settings.preset:
-            policy = replace(policy, **{field: getattr(preset(name), field) for field in SWITCHED})
+            policy = policy.override(**{key: preset(name).flat()[key] for key in SWITCHED})
         controller.preset_name = name
         controller.set_policy(policy, observe=observe)
         logger.info("Switched to preset %s, %s.", name, mode(controller))

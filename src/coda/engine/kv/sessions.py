@@ -58,13 +58,9 @@ class Sessions:
         """Most recently active first."""
         return reversed(self._named.items())
 
-    def idle_since(self, time_ms: float) -> Iterator[Session]:
-        """The named sessions that went idle after that time."""
-        for session, key in reversed(self._idle.items()):
-            if session.since_ms <= time_ms:
-                return
-            if key:
-                yield session
+    def idle(self) -> Iterator[Session]:
+        """The idle sessions that have a key, and so can return. The latest to go idle is first."""
+        return (session for session, key in reversed(self._idle.items()) if key)
 
     def arrive(
         self, request_id: str, key: str | None, block_hashes: Sequence[bytes]

@@ -99,9 +99,9 @@ def transfer_fields(tiers: TierSizes) -> dict[str, Any]:
 def write_settings(settings: WorkerSettings) -> dict[str, Any]:
     """The preset's name and only what differs from it, so that its tuning follows the release."""
     plain = msgspec.to_builtins(WorkerSettings(preset(settings.preset)))
-    given = msgspec.to_builtins(settings)
-    given["policy"] = _differing(given["policy"], plain["policy"])
-    plain["policy"] = {}
+    given, plain["policy"] = msgspec.to_builtins(settings), {}
+    changed = _differing(settings.policy.flat(), preset(settings.preset).flat())
+    given["policy"] = msgspec.to_builtins(changed)
     return {"version": SETTINGS_VERSION, "preset": settings.preset, **_differing(given, plain)}
 
 
@@ -110,8 +110,9 @@ def read_settings(given: Any) -> WorkerSettings:
     try:
         if given.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
             raise ValueError(f"they are of version {given['version']}")
-        policy = msgspec.to_builtins(preset(given.get("preset", DEFAULT_PRESET)))
-        whole = {**given, "policy": policy | given.get("policy", {})}
+        policy = preset(given.get("preset", DEFAULT_PRESET))
+        known = {k: v for k, v in given.get("policy", {}).items() if k in policy.flat()}
+        whole = {**given, "policy": msgspec.to_builtins(policy.override(**known))}
         settings = msgspec.convert(whole, WorkerSettings)
     except (AttributeError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise UserError(

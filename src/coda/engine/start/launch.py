@@ -97,7 +97,7 @@ def arguments(
     if "cache_aware_admission_threshold" in own:
         threshold = args.cache_aware_admission_threshold
         settings = replace(
-            settings, policy=replace(settings.policy, cache_aware_threshold=threshold)
+            settings, policy=settings.policy.override(cache_aware_threshold=threshold)
         )
 
     added = additions.additions(own | vars(args), settings, tiers)

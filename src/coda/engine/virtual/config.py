@@ -4,7 +4,6 @@ import json
 import tempfile
 from pathlib import Path
 
-import msgspec
 import torch
 from vllm import EngineArgs
 from vllm.config import VllmConfig
@@ -15,6 +14,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
 from coda.costs.setup import Capacity
 from coda.engine.start import launch
+from coda.engine.start.additions import write_settings
 from coda.errors import UserError
 from coda.policy.admission import FRONTIER
 from coda.settings import Admission, Policy, WorkerSettings
@@ -51,8 +51,8 @@ def engine_config(capacity: Capacity, policy: Policy) -> tuple[VllmConfig, KVCac
             max_num_batched_tokens=capacity.max_num_batched_tokens,
             max_num_seqs=capacity.max_num_seqs,
             cache_aware_admission_window=FRONTIER * is_cache_aware,
-            cache_aware_admission_threshold=policy.cache_aware_threshold,
-            additional_config={"coda": msgspec.to_builtins(WorkerSettings(policy))},
+            cache_aware_admission_threshold=policy.queueing.cache_aware_threshold,
+            additional_config={"coda": write_settings(WorkerSettings(policy))},
         ).create_engine_config()
 
     spec = AttentionSpec(

@@ -26,14 +26,13 @@ from coda.engine.virtual.config import engine_config
 from coda.engine.virtual.steps import StepTimer
 from coda.engine.virtual.tiers import Host
 from coda.settings import Policy
-from coda.wire import Snapshot
+from coda.wire import Snapshot, tier_of
 
 EMPTY_STEP_MS = 1.0
 """vLLM sleeps this long after a step in which the model did not run."""
 SETTLING_STEPS = 2
 """Real steps after any event. The tiers may notice it only at the end of the first."""
 _TOKEN = 7
-_TIER_NAMES = {"host": "dram", "disk": "disk"}
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -242,7 +241,7 @@ class VirtualWorker:
             num_tokens = request.prefill_stats.num_external_cached_tokens
             sources = self.scheduler.connector.get_external_cache_hit_sources(request, num_tokens)
             for source, count in sources.items():
-                self._jobs[request.request_id].hit_tokens[_TIER_NAMES[source.value]] = count
+                self._jobs[request.request_id].hit_tokens[tier_of(source.value)] = count
 
     def _end_transfer(self, job_id: int, restored: str | None) -> None:
         self._ended_transfers[job_id] = restored

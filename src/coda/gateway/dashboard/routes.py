@@ -79,7 +79,7 @@ class Dashboard:
                 "user": caller.name,
                 "is_admin": caller.is_admin,
                 "sees_all": caller.is_admin or not self._has_keys,
-                "slo": [slo.slo_ttft_ms, slo.slo_ttft_ms_per_1k, slo.slo_tbt_ms],
+                "slo": [slo.ttft_ms(0), slo.ttft_ms_per_1k, slo.tbt_ms],
                 "history": [figures._asdict() for figures in (*history, trends.of_fleet(now))],
                 "policies": views.policies(workers, trends, now),
                 "workers": [views.worker_row(worker, trends, now) for worker in workers],

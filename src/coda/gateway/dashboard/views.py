@@ -10,7 +10,7 @@ from coda.gateway.dashboard.journal import Entry
 from coda.gateway.dashboard.trends import Trends
 from coda.gateway.reporting.scores import meets_slo
 from coda.gateway.workers.worker import Worker
-from coda.settings import Policy
+from coda.settings import Slo
 
 MAX_SESSIONS = 24
 MAX_ROUNDS = 60
@@ -70,7 +70,7 @@ def matches(entry: Entry, text: str) -> bool:
     return any(field and text in field for field in fields)
 
 
-def sessions(entries: Iterable[Entry], slo: Policy, now: float, span_s: float) -> Json:
+def sessions(entries: Iterable[Entry], slo: Slo, now: float, span_s: float) -> Json:
     """The sessions active in the last `span_s`. Of too many, keep those that waited longest."""
     since = now - span_s
     rows: defaultdict[object, list[Entry]] = defaultdict(list)
@@ -92,7 +92,7 @@ def sessions(entries: Iterable[Entry], slo: Policy, now: float, span_s: float) -
     return {"total": len(rows), "shown": sorted(shown, key=lambda row: (row["user"], row["key"]))}
 
 
-def _session(entries: list[Entry], slo: Policy, now: float) -> Json:
+def _session(entries: list[Entry], slo: Slo, now: float) -> Json:
     entries.sort(key=lambda entry: entry.serial)
     last = entries[-1].round
     next_starts = [*(entry.round.started_at for entry in entries[1:]), now]
@@ -145,7 +145,7 @@ def _phases(entry: Entry, now: float) -> list[tuple[str, float]]:
     return [*phases, ("decode", ended_at)] if first_token_at else phases
 
 
-def request(entry: Entry, slo: Policy, now: float) -> Json:
+def request(entry: Entry, slo: Slo, now: float) -> Json:
     round_, decision = entry.round, entry.round.decision
     started_at, first_token_at = round_.started_at, _first_token_at(entry)
     tbt_s = None
@@ -170,7 +170,7 @@ def request(entry: Entry, slo: Policy, now: float) -> Json:
         "ttft_s": first_token_at and first_token_at - started_at,
         "allowed_ttft_s": slo.ttft_ms(round_.prompt_tokens) / 1000,
         "tbt_s": tbt_s,
-        "allowed_tbt_s": slo.slo_tbt_ms / 1000,
+        "allowed_tbt_s": slo.tbt_ms / 1000,
         "prompt_tokens": round_.prompt_tokens,
         "cached_tokens": round_.cached_tokens,
         "output_tokens": round_.output_tokens,

@@ -22,13 +22,13 @@ from coda.gateway.request.memory import Budget
 from coda.gateway.workers.placement import Placement
 from coda.gateway.workers.worker import Worker
 from coda.policy.routing import Decision, Reason
+from coda.wire import TIERS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "coda_gateway_"
 _WAIT_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
 """Each is one of `TTFT_BOUNDS_S`."""
-_TIERS = ("gpu", "dram", "disk")
 _MAX_LABEL_CHARS = 64
 # Prometheus may not reach the workers, so these metrics of theirs are passed on.
 _WORKER_LINES = re.compile(
@@ -167,7 +167,7 @@ class Metrics(Collector):
             facts = snapshot.preset, snapshot.mode, snapshot.coda_version
             info.add_metric([url, *(fact[:_MAX_LABEL_CHARS] for fact in facts)], 1)
             queue.add_metric([url], snapshot.num_waiting)
-            for tier in _TIERS:
+            for tier in TIERS:
                 if usage := snapshot.tiers.get(tier):
                     used.add_metric([url, tier], usage.used_bytes)
                     capacity.add_metric([url, tier], usage.capacity_bytes)

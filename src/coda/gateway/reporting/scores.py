@@ -14,7 +14,7 @@ from typing import Any
 from coda import wire
 from coda.gateway.workers.events import CLIENT_LEFT, Observer, Round
 from coda.gateway.workers.worker import Worker
-from coda.settings import Policy
+from coda.settings import Slo
 
 TTFT_BOUNDS_S = tuple(
     step * 10**power / 1000
@@ -25,7 +25,7 @@ TTFT_BOUNDS_S = tuple(
 WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
 
 
-def meets_slo(round_: Round, slo: Policy, now: float) -> bool | None:
+def meets_slo(round_: Round, slo: Slo, now: float) -> bool | None:
     """None if it is too early to say, if the request was bad, or if its client left on time."""
     status, first = round_.status, round_.first_token_at
     if round_.ended_at is not None:
@@ -36,14 +36,14 @@ def meets_slo(round_: Round, slo: Policy, now: float) -> bool | None:
         now = round_.ended_at
     is_complete = round_.ended_at is not None and status == 200
     due = round_.started_at + slo.ttft_ms(round_.prompt_tokens) / 1000
-    decode_s = slo.slo_tbt_ms / 1000 * max(round_.output_tokens - 1, 0)
+    decode_s = slo.decode_ms(max(round_.output_tokens - 1, 0)) / 1000
     if not round_.is_stream:  # Its first token cannot be seen, so the two allowances are added up.
         return now <= due + decode_s if is_complete else None
     if (now if first is None else first) > due:
         return False
     if round_.ended_at is None:
         return None
-    if first is not None and now - first > max(decode_s, slo.slo_tbt_ms / 1000):
+    if first is not None and now - first > max(decode_s, slo.tbt_ms / 1000):
         return False
     return True if is_complete else None
 
@@ -105,7 +105,7 @@ class _Open:
 
 
 class Scores(Observer):
-    def __init__(self, slo: Policy) -> None:
+    def __init__(self, slo: Slo) -> None:
         self.slo = slo
         self.fleet = Tally()
         self._workers: dict[Worker, WorkerScores] = {}
