@@ -1,4 +1,4 @@
-"""How long a step takes. Only the simulator asks: a live engine just runs it."""
+"""How long a decode step takes. The simulator advances by it, and admission bounds a step by it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ def variation(lengths: Sequence[int]) -> float:
 @dataclass(frozen=True, slots=True)
 class DecodeCosts:
     rows: Curve
-    """A step on next to no context, by its number of rows."""
+    """The time of a step with almost no context, by its number of requests."""
     ms_per_context_token: float
-    """Attention on equal lengths."""
+    """Attention's time for each token of context, when all contexts are equally long."""
     mixed_penalty: float
     """One launch on mixed lengths takes 1 + this x their coefficient of variation times as long."""
 

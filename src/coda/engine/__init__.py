@@ -1,1 +1,1 @@
-"""What runs inside vLLM. No other package imports it."""
+"""All code that touches vLLM: what runs inside a worker, and what starts or simulates one."""

@@ -22,7 +22,7 @@ class Prefix(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class StateCost:
-    """Equation 1, `restore + load + prefill`, at one moment."""
+    """The time to prepare a request's KV now: restore + load + prefill (the paper's equation 1)."""
 
     costs: StateCosts
     bytes_per_token: float

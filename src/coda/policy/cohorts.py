@@ -31,7 +31,7 @@ class CohortRules:
 
 @dataclass(frozen=True, slots=True)
 class CompatibilityAware:
-    """Split into a short and a long cohort when even a pessimist expects that to pay."""
+    """Split into a short and a long cohort when a conservative estimate says that it pays."""
 
     domain: Domain
     duration: DurationModel
@@ -51,9 +51,8 @@ class CompatibilityAware:
         if self.gain is not None:
             conservative = gains[best] - self.gain.bound - allowance
         elif self.domain.holds(lengths[:cut]) and self.domain.holds(lengths[cut:]):
-            slack = math.exp(
-                self.duration.bound
-            )  # the whole at its lowest, cohorts at their highest
+            # Take the whole step at its shortest, and the cohorts at their longest.
+            slack = math.exp(self.duration.bound)
             conservative = 1 - ((1 - gains[best]) * slack + allowance) * slack
         else:
             return None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from coda.policy.slo_first import MAX_PATIENCE_MS, Contender, Room, SloFirst
 
-# Both are in units of the request's own time to the first token, which grows with its context.
+# Both are multiples of the time that the SLO allows until the request's first token.
 MIN_SPARE = 3.0
 """With less time to spare, a request would soon have to pause another in its turn."""
 MAX_RESUME_COST = 0.5

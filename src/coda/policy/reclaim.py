@@ -16,11 +16,11 @@ class Session:
     since_ms: float
     """When its latest request arrived or ended."""
     block_hashes: Sequence[bytes] = ()
-    """Of its latest request."""
+    """The context of its latest request."""
     waiting: set[str] = field(default_factory=set)
     running: set[str] = field(default_factory=set)
     tools: tuple[str, ...] | None = None
-    """What its last round called. Empty: it waits for a person. None: not reported."""
+    """The tools that its last response called. Empty: it waits for a person. None: not reported."""
 
     @property
     def is_idle(self) -> bool:
@@ -52,7 +52,7 @@ class ToolAware:
 
 
 class SessionAware(ToolAware):
-    """As `ToolAware`; then those that run, and last those that wait, from the queue's end.
+    """Idle sessions go as under `ToolAware`, then running ones, then waiting ones, newest first.
 
     When sessions take turns, the one served last is needed last: the opposite of LRU.
     """
@@ -125,9 +125,9 @@ class Ownership:
     ) -> tuple[list[Key], list[Key]]:
         """Pick up to `count` victims, given the evictable keys in LRU order.
 
-        Shared and unverified entries go when LRU says so. Any other entry that LRU names gives its
-        turn to the tail of the first session in the policy's order. Returns the victims, and the
-        entries so spared, which the tier must move back: LRU would otherwise never get past them.
+        An entry with no single owner, or one that the policy cannot judge, goes in its LRU turn.
+        Any other is spared, and the tail of the first session in the policy's order goes instead.
+        Returns the victims and the spared entries, which the tier must move to its recent end.
         """
         victims = dict.fromkeys(islice(filter(evictable, self._replaced), count))
         substitutes = filter(evictable, self._tails(now_ms, running_are_pinned))

@@ -77,7 +77,7 @@ class Arrival(Generic[W]):
     previous: W | None = None
     """The candidate that served the session's last round."""
     host: str = ""
-    """Of the worker that did, which may be gone. That host's tiers outlast it."""
+    """The host of the worker that served the last round. Its tiers outlast that worker."""
 
 
 class Reason(StrEnum):

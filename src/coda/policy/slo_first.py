@@ -18,21 +18,20 @@ from coda.settings import SloFirstOptions
 MEAN_WAIT_REQUESTS = 100
 """The mean wait follows about this many of the latest admissions."""
 MAX_PATIENCE_MS = 185_000
-"""Leaves time to gather memory and to prefill before clients resend, at 300 s. It bounds pauses
-too: all of a request's waits together put it no further behind the SLO's pace."""
+"""The longest that a request yields to others, all its pauses included. It leaves time to free
+memory and to prefill before clients resend, at 300 s."""
 URGENT_SHARE = 0.25
 """With this much of its time to the first token left, a request stops waiting for room."""
 MAX_HEADROOM_SHARE = 0.25
-"""Of the running context. Where few contexts fit, room for one more would cost too much output."""
+"""The most headroom, as a share of the running context. More would cost too much output."""
 STEP_SHARE = 0.9
-"""Of the SLO's time between tokens, what decoding may take. Others' prefills take the rest."""
+"""The share of the SLO's time between tokens that decoding may take. Prefills take the rest."""
 
 
 class Room(NamedTuple):
     blocks: int
-    """Of KV memory."""
     tokens: float = inf
-    """Of context, before a decode step gets too slow."""
+    """The context that can be added before a decode step gets too slow for the SLO."""
 
 
 class Contender(NamedTuple):
@@ -40,16 +39,16 @@ class Contender(NamedTuple):
 
     request_id: str
     wait_ms: float
-    """Since it arrived, or was paused."""
+    """The time since it arrived, or was paused."""
     num_tokens: int
     num_blocks: int
-    """That admitting it would take."""
+    """The free blocks that admitting it would take."""
     allowed_ms: float
     """The SLO's time to its first token."""
     slack_ms: float
     """How much longer it can wait and still have its next token on time."""
     is_late: bool
-    """For its first token. One that is behind with a later token can still catch up."""
+    """Whether it missed its first token's deadline. A later token's can be made up for."""
     is_heavy: bool
     """Its user has many more requests here than the others."""
 
@@ -91,7 +90,7 @@ class SloFirst:
     def choose(
         self, waiting: Sequence[Contender], room: Room, held: Room, running_tokens: int
     ) -> Contender | None:
-        """`held` of the `room` is kept for sessions that are about to return."""
+        """The request to admit, if any. `held` is the room kept for sessions about to return."""
         waiting = self._without_yielding(waiting)
         if overdue := self._overdue(waiting):  # Memory is saved up for the furthest behind.
             return overdue[0] if self.fits(overdue[0], room) else None
@@ -124,22 +123,26 @@ class SloFirst:
         return Room(blocks, tokens), ends_ms
 
     def fits(self, c: Contender, room: Room) -> bool:
-        """At the end of all patience, only memory counts."""
-        return c.fits(Room(room.blocks) if _until_last_ms(c) <= 0 else room)
+        """Once a request has waited `MAX_PATIENCE_MS`, the bound on a step no longer stops it."""
+        return c.fits(Room(room.blocks) if _until_limit_ms(c) <= 0 else room)
 
     def urgent(self, waiting: Sequence[Contender]) -> list[Contender]:
-        """Those that running requests should make room for, in the order of their admission."""
+        """The requests that running ones should be paused for, in the order of admission."""
         waiting = self._without_yielding(waiting)
-        near = (c for c in waiting if _until_near_ms(c) <= 0)
+        near = (c for c in waiting if _until_urgent_ms(c) <= 0)
         return self._overdue(waiting)[:1] or sorted(near, key=lambda c: c.slack_ms)
 
     def next_change_ms(self, waiting: Sequence[Contender]) -> float:
         """How long until `choose` may answer otherwise, if only time passes."""
-        return _soonest((c.slack_ms, self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting)
+        return _soonest(
+            (c.slack_ms, self._until_overdue_ms(c), _until_limit_ms(c)) for c in waiting
+        )
 
     def next_urgent_ms(self, waiting: Sequence[Contender], urgent: Sequence[Contender]) -> float:
         """How long until another request is urgent, or one of `urgent` should try again."""
-        times = ((_until_near_ms(c), self._until_overdue_ms(c), _until_last_ms(c)) for c in waiting)
+        times = (
+            (_until_urgent_ms(c), self._until_overdue_ms(c), _until_limit_ms(c)) for c in waiting
+        )
         return _soonest([*times, (URGENT_SHARE / 2 * c.allowed_ms for c in urgent)])
 
     def observe(self, wait_ms: float, num_tokens: int) -> None:
@@ -152,22 +155,22 @@ class SloFirst:
         """A heavy user's requests step back for another's that is on time or overdue."""
         light = (c for c in waiting if not c.is_heavy)
         if any(not c.is_late or self._until_overdue_ms(c) <= 0 for c in light):
-            return [c for c in waiting if not c.is_heavy or _until_last_ms(c) <= 0]
+            return [c for c in waiting if not c.is_heavy or _until_limit_ms(c) <= 0]
         return waiting
 
     def _overdue(self, waiting: Sequence[Contender]) -> list[Contender]:
         overdue = (c for c in waiting if self._until_overdue_ms(c) <= 0)
-        return sorted(overdue, key=_until_last_ms)
+        return sorted(overdue, key=_until_limit_ms)
 
     def _until_overdue_ms(self, c: Contender) -> float:
         return min(self.patience_ms(c) - c.wait_ms, MAX_PATIENCE_MS + c.slack_ms)
 
 
-def _until_near_ms(c: Contender) -> float:
+def _until_urgent_ms(c: Contender) -> float:
     return inf if c.is_late else c.slack_ms - URGENT_SHARE * c.allowed_ms
 
 
-def _until_last_ms(c: Contender) -> float:
+def _until_limit_ms(c: Contender) -> float:
     return MAX_PATIENCE_MS - max(c.wait_ms, -c.slack_ms)
 
 

@@ -29,7 +29,7 @@ class Capacity:
 
 
 def largest(holds: Callable[[int], bool], guess: int, most: int) -> int:
-    """A count that holds, next to one that does not. Steps from the guess grow, then bisect."""
+    """A count that holds, next to one that fails: found by growing steps, then by bisection."""
     low, high, count, step = 0, most + 1, min(max(guess, 1), most), RESOLUTION
     while True:
         low, high = (count, high) if holds(count) else (low, count)

@@ -1,4 +1,4 @@
-"""The waiting requests as a policy sees them: what fits, and what each would cost."""
+"""What a policy asks about a waiting request: the blocks it needs, and the cost of its KV."""
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -49,7 +49,7 @@ class Frontier(Mechanism):
         return seen.prefix
 
     def usable_prefix(self, request: Request) -> Prefix:
-        """Without a part on disk that the request is to recompute."""
+        """The cached prefix, less a part on disk that the request was told to recompute."""
         prefix, disk = self.prefix(request), self._tiers and self._tiers.disk
         if prefix.disk and disk and disk.is_declined(request.request_id):
             return prefix._replace(disk=0)
@@ -76,7 +76,7 @@ class Frontier(Mechanism):
         return self._view.usable_blocks() - sum(need for need in needs if need < NEVER_FITS)
 
     def cost(self) -> StateCost:
-        """Equation 1, behind the transfers that are queued now. A checkpoint travels with them."""
+        """The cost of preparing KV now, behind the queued transfers and its own checkpoint's."""
         (costs, with_context), tiers = self._pricing, self._tiers
         if tiers is None:
             return StateCost(costs, 0, with_context)

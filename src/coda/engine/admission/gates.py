@@ -43,7 +43,7 @@ class RankingGate(Gate):
         feasible = [request for request in waiting[:FRONTIER] if needed(request) <= usable]
         if not feasible:
             return None
-        # Within a step, prices hold until an admission takes blocks. A deferred winner takes none.
+        # Within a step, costs stay valid until an admission takes blocks. A deferral takes none.
         if usable != self._priced_at:
             self._priced, self._priced_at = {}, usable
         unpriced = [request for request in feasible if request.request_id not in self._priced]

@@ -175,7 +175,7 @@ class HybridResidency(Residency):
             self._levels += [holds and (self._chunks, holds) for holds in _lower_levels(tiers)]
 
     def num_blocks_needed(self, request: Request, seen: LastSeen) -> int:
-        """The most that it holds until its first token. vLLM's own test asks for no more.
+        """The most blocks that it holds until its first token. vLLM itself demands no more.
 
         This is asked at every step, so the lower tiers count as they were when last priced.
         """
@@ -237,7 +237,7 @@ class HybridResidency(Residency):
         return int(min(held + self._num_copies, self._layout.pool.num_gpu_blocks - 1))
 
     def _num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
-        """Of the dense groups. A checkpoint's few blocks are counted as if nobody held them."""
+        """Counts only the dense groups: a checkpoint's few blocks are taken to be unshared."""
         guess //= len(self._dense) or 1
         return sum(
             self._blocks.run(
@@ -269,7 +269,7 @@ def _first_chunk(group: GroupOffloadConfig) -> Callable[[int, int], int] | None:
 
 
 def _lower_levels(tiers: Tiers) -> tuple[Holds | None, ...]:
-    """DRAM; with the peers' DRAM; with the disk too."""
+    """Three tests of a key: it is in DRAM; it is there or in a peer's; it is in any tier."""
     dram, peers, disk = tiers.dram.chunks, tiers.peers, tiers.disk
 
     def in_memory(key: bytes) -> bool:

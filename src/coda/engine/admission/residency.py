@@ -52,11 +52,11 @@ class Residency:
         return int(-(-request.num_tokens // self._block_size) - seen.num_blocks_in_use)
 
     def num_blocks_to_resume(self, hashes: Sequence[bytes]) -> int:
-        """The same for a request that continues this context."""
+        """The free blocks that a request which continues this context would take."""
         return len(hashes) + 1 - self._num_blocks_in_use(hashes, len(hashes) * self._block_size, 0)
 
     def keys(self, hashes: Sequence[bytes]) -> list[bytes]:
-        """Of the chunks below the GPU that a request with this context would use."""
+        """The keys of the chunks below the GPU that a request with this context would use."""
         return self._tiers.keys(hashes) if self._tiers else []
 
     def _num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
@@ -77,7 +77,7 @@ class Residency:
         return self._with_tiers(hashes, end * size, stop, guess)
 
     def locate_kept(self, hashes: Sequence[bytes], num_tokens: int) -> Prefix:
-        """The same, with only those GPU blocks that several requests hold."""
+        """As `locate`, but counting only the GPU blocks that several requests hold."""
         stop = min(len(hashes), num_tokens // self._block_size)
         end = run_end(lambda i: self._is_shared(hashes[i] + _GROUP), 0, stop, 0)
         return self._with_tiers(hashes, end * self._block_size, stop, Prefix())

@@ -86,7 +86,7 @@ class SloGate(Gate):
         return {request: self._frontier.num_blocks_needed(request) for request in waiting}
 
     def heavy_users(self, inspected: Collection[Request]) -> set[str]:
-        """Among the users of these waiting requests and of the running ones."""
+        """The heavy ones among the users of these waiting requests and of the running ones."""
         if not self._settings.slo_first.fair_users:
             return set()
         return self._backlogs[self._priority(next(iter(inspected)))].users.heavy(
@@ -102,8 +102,9 @@ class SloGate(Gate):
         def cost_ms(request: Request) -> float:
             return cost(request.num_tokens, prefix(request))
 
+        yielding = {r for r in needs if user_of(r.session_id) in heavy} if heavy else ()
         return [
-            self.paces.contender(r, num_blocks, user_of(r.session_id) in heavy, cost_ms, now_ms)
+            self.paces.contender(r, num_blocks, r in yielding, cost_ms, now_ms)
             for r, num_blocks in needs.items()
         ]
 

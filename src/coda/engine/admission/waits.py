@@ -30,7 +30,7 @@ REPEAT_MS = 1_000
 """An ended wait is reported for this long after its first report: several gateways may ask."""
 
 _QUEUED = "queued"
-"""Either `busy` or `memory`: those are the same for the whole queue, so one clock serves all."""
+"""Either `busy` or `memory`. The whole queue waits for the same one, so one clock times both."""
 
 
 @dataclass(slots=True, eq=False)
@@ -152,7 +152,7 @@ class Waits(Mechanism):
             (self._prefilling.add if state == "prefill" else self._prefilling.discard)(account)
 
     def _admit(self, account: _Account, state: str) -> list[_Account]:
-        """The account, if it has just been given its blocks."""
+        """Returns the account in a list if the request has just been given its blocks."""
         account.was_passed = False
         self._enter(account, state)
         request = account.request

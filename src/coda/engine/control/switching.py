@@ -8,11 +8,11 @@ from coda.engine.log import logger
 from coda.settings import Admission, Attention, Policy, Reclaim, preset
 
 SWITCHED = ("admission", "prefill_cost", "bound_step", "pause", "fair_users", "reclaim", "prefetch")
-"""Numbers stay as the worker's flags gave them, and attention is built into its CUDA graphs."""
+"""What a switch changes. Numbers keep their flags' values, and CUDA graphs fix the attention."""
 
 
 def switch(controller: Controller, name: str | None, observe: bool | None) -> bool:
-    """False if the worker has stepped aside. Its first preset comes back with its overrides."""
+    """Returns False if the worker has stepped aside. Its first preset keeps its overrides."""
     if not controller.guard.is_sound:
         return False
     name = name or controller.preset_name

@@ -16,7 +16,7 @@ from coda.policy.reclaim import Session
 from coda.wire import ACTIVE, Residency, RoundEnd, Snapshot, TierUsage, Wait
 
 MAX_PUBLISHED_SESSIONS = 256
-"""Each costs the engine's loop some microseconds a snapshot."""
+"""Each session in a snapshot costs the engine's loop some microseconds."""
 
 
 class Telemetry:
@@ -26,7 +26,7 @@ class Telemetry:
         self._prefixes: dict[Session, Prefix] = {}
 
     def snapshot(self) -> Snapshot:
-        """What routing needs."""
+        """The part of a snapshot that routing needs."""
         controller, sessions, room, host = self._controller, {}, None, ""
         with controller.guard:
             sessions, room = self._resident_sessions(), self._room_tokens()
@@ -51,7 +51,7 @@ class Telemetry:
         )
 
     def full_snapshot(self) -> Snapshot:
-        """With what operators look at."""
+        """The snapshot for routing, plus what the dashboard and the metrics show."""
         controller, tiers = self._controller, {}
         with controller.guard:
             tiers = self._usage()
@@ -107,7 +107,7 @@ class Telemetry:
             gpu, dram, peer, disk = self._prefixes[session] = controller.residency.locate(
                 hashes, len(hashes) * self._view.hash_block_size, guesses.get(session, Prefix())
             )
-            if controller.guard.is_observing:  # It would recompute these.
+            if controller.guard.is_observing:  # An observing worker reads no lower tier.
                 dram = peer = disk = 0
             if gpu or dram or peer or disk:
                 resident[key] = Residency(gpu, dram + peer, disk)

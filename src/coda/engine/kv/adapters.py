@@ -70,7 +70,7 @@ class Adapters:
 
 
 def _files(path: str) -> str | None:
-    """Changes whenever a file in the folder does. None if it is no local folder."""
+    """A digest that changes when a file in the folder does. None if the folder is not local."""
     try:
         files = sorted(Path(path).expanduser().iterdir())
         stats = [(file.name, file.stat()) for file in files if file.is_file()]

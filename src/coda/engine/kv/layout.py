@@ -39,7 +39,7 @@ class Group:
     is_cached: bool
     """False for scratch, which each request builds anew."""
     max_blocks: int
-    """That one request holds at a time."""
+    """The most blocks that one request holds at a time."""
 
     @property
     def window(self) -> int:
@@ -49,13 +49,13 @@ class Group:
         return max(1, num_blocks - self.first_block(end, end))
 
     def first_block(self, position: int, num_tokens: int) -> int:
-        """The first that a request of `num_tokens` tokens needs in order to resume there."""
+        """The first block that a request of `num_tokens` tokens needs to resume at `position`."""
         # This drafter reads only the window before the request's end.
         end = num_tokens if isinstance(self.manager, DFlashSlidingWindowManager) else position
         return max(0, int(self.manager.get_num_skipped_tokens(end))) // self.block_size
 
     def num_blocks(self, position: int, num_tokens: int) -> int:
-        """The most that such a request holds while it computes the rest."""
+        """The most blocks that such a request holds while it computes the rest."""
         if isinstance(self.manager, MambaManager):  # Its speculative states have no position.
             return self.max_blocks
         last = -(-num_tokens // self.block_size)

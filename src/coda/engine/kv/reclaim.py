@@ -64,8 +64,8 @@ class BlockReclaim:
         return key
 
     def _claim_checkpoint(self, request: Request, group: int, blocks: list[KVCacheBlock]) -> None:
-        """A request lets go of its checkpoint as it decodes, long before `claim` is called. Left
-        to LRU it would go first, and the session's other blocks be of no use.
+        """A request frees its checkpoint while it decodes, long before `claim` is called. LRU
+        would evict it first, which would make the session's other blocks useless.
         """
         guard = self._sessions.guard
         if key_suffix(group) in self._windows and guard.is_sound:

@@ -38,7 +38,7 @@ class Sessions:
         self._ownerships: list[Ownership] = []
 
     def track(self, windows: Mapping[bytes, int] | None = None) -> Ownership:
-        """A tier's record of owners, which follows the sessions from now on."""
+        """A new record of which session owns each entry of a tier. It is kept up to date."""
         policy = self._policy
         self._ownerships.append(
             CheckpointOwnership(policy, windows) if windows else Ownership(policy)
@@ -50,12 +50,12 @@ class Sessions:
         return found[1] if found else None
 
     def owner_of(self, request_id: str) -> Session | None:
-        """Also for the request that has just finished: freeing it caches its last Mamba state."""
+        """As `of`, but also for the request just finished: freeing it caches a Mamba state."""
         last_id, last_session = self._last_finished
         return self.of(request_id) or (last_session if request_id == last_id else None)
 
     def named(self) -> Iterator[tuple[str, Session]]:
-        """Most recently active first."""
+        """The sessions that have a key, most recently active first."""
         return reversed(self._named.items())
 
     def idle(self) -> Iterator[Session]:
@@ -115,7 +115,7 @@ class Sessions:
             self._bound(session)
 
     def end_round(self, key: str, tools: Sequence[str]) -> None:
-        """A report that the next request has overtaken is dropped."""
+        """Note the tools that a response called, unless the next request has already come."""
         session = self._named.get(key)
         if session is not None and session.is_idle:
             session.tools = tuple(tools)

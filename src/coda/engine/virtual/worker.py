@@ -31,7 +31,7 @@ from coda.wire import Snapshot, tier_of
 EMPTY_STEP_MS = 1.0
 """vLLM sleeps this long after a step in which the model did not run."""
 SETTLING_STEPS = 2
-"""Real steps after any event. The tiers may notice it only at the end of the first."""
+"""How many steps are not skipped after an event. The tiers may see it only after the first."""
 _TOKEN = 7
 
 
@@ -49,7 +49,7 @@ class Job:
     on_token: Callable[[], None] = lambda: None
     on_end: Callable[[], None] = lambda: None
     hit_tokens: dict[str, int] = field(default_factory=dict)
-    """By tier, once admitted."""
+    """The prompt tokens found in each tier. They are known once it is admitted."""
 
 
 class VirtualWorker:
