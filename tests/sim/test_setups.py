@@ -1,7 +1,9 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from coda.costs import profile as profiles
 from coda.engine.virtual.steps import StepTimer
 from coda.settings import PRESETS, Attention
 from coda.sim import setups
@@ -71,3 +73,11 @@ def test_workers_divide_the_hosts_tiers():
     capacity = setups.with_tiers(A100, 4, 100 * GIB, None).capacity
     assert (capacity.dram_bytes, capacity.disk_bytes) == (25 * GIB, 512 * GIB)
     assert setups.with_tiers(A100, 4, 0, None).capacity.disk_bytes == 0
+
+
+def test_a_profile_with_drafts_says_that_the_simulator_accepts_none():
+    plain = profiles.read(Path(__file__).parents[1] / "costs/profile-v1.json")
+    drafting = replace(plain, configuration=plain.configuration | {"speculation": "ngram"})
+    for profile in (plain, drafting):
+        notes = setups.caveats(setups.from_profile(profile, "name"), PRESETS["coda"])
+        assert (setups.NO_DRAFTS in notes) == (profile is drafting)

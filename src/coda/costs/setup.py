@@ -40,3 +40,5 @@ class Setup:
     decode: DecodeCosts
     attention: AttentionProfile | None = None
     """What the cohort policy decides by. Without it, no step is split."""
+    speculates: bool = False
+    """Whether the decode steps were timed with drafts."""

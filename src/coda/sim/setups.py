@@ -16,6 +16,10 @@ from coda.sim.estimates import DEPLOYMENTS
 
 MAX_BLOCKS = 1 << 22
 """In one worker's GPU or DRAM. Each is an object in vLLM's managers."""
+NO_DRAFTS = (
+    "The profile's steps verify drafts, but a simulated step gives each request one token. "
+    "The real engine decodes faster, by the mean number of tokens that it accepts in a step."
+)
 
 
 @cache
@@ -47,6 +51,7 @@ def from_profile(profile: profiles.Profile, name: str) -> Setup:
         ),
         decode=profile.decode,
         attention=profile.attention,
+        speculates="speculation" in profile.configuration,
     )
 
 
@@ -107,7 +112,7 @@ def caveats(setup: Setup, policy: Policy) -> list[str]:
             f"The profile timed no {tier} tier: {curve.sizes[0] / 1e9:g} GB/s is assumed."
             for tier, size, curve, default in tiers
             if size and curve == default
-        ]
+        ] + [NO_DRAFTS] * setup.speculates
     notes = [f"{setup.name} is an estimate from datasheets and the paper, not a measurement."]
     if setup.decode.mixed_penalty and policy.attention is Attention.BALANCED:
         notes.append("The balanced kernel is taken to be ideal. It was never timed on this GPU.")
