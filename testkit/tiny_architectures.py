@@ -31,11 +31,10 @@ ARCHITECTURES = {
         },
     ),
     "gated delta": (
-        "qwen3_next",
+        "qwen3_5_text",
         {
             "num_hidden_layers": 3,
             "layer_types": ["linear_attention", "linear_attention", "full_attention"],
-            "mlp_only_layers": [0, 1, 2],
             "linear_num_key_heads": 1,
             "linear_num_value_heads": 2,
             "linear_key_head_dim": 32,

@@ -2,12 +2,10 @@
 
 import logging
 import os
-from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import settings
 
-from coda.settings import PRESETS, WorkerSettings
 from testkit import tiny_model as tiny
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -52,24 +50,6 @@ def coda_log(caplog):
 @pytest.fixture(scope="session")
 def start_engine():
     """`with start_engine(model, flags...) as engine`: real vLLM in this process, one at a time."""
+    from tests.engine.live import engine_in_process
 
-    @contextmanager
-    def start(model, *flags, policy=PRESETS["coda"], dram=0, disk=None, disk_bytes=0, profile=None):
-        from vllm.distributed import cleanup_dist_env_and_memory
-
-        from coda.engine.start import launch, profiler
-        from coda.fleet import shared_memory
-
-        with ExitStack() as stack:
-            stack.enter_context(pytest.MonkeyPatch.context()).setattr(
-                os, "environ", os.environ.copy()
-            )
-            engine_id = stack.enter_context(shared_memory.engine_id())
-            sizes = launch.TierSizes(engine_id, dram, disk, disk_bytes)
-            args = launch.arguments(model, flags, WorkerSettings(policy, profile), sizes)
-            stack.callback(cleanup_dist_env_and_memory)
-            engine = profiler.in_process_engine(args)
-            stack.callback(engine.engine_core.shutdown)
-            yield engine
-
-    return start
+    return engine_in_process

@@ -46,9 +46,13 @@ def Scheduler(vllm_config: Any, **kwargs: Any) -> Any:
         logger.warning("The DRAM and disk tiers are off for this hybrid model: %s.", obstacle)
         _store_nothing(vllm_config)
     if not mismatch:
+        from coda.engine.kv.shrink import shrink_pool
         from coda.engine.scheduler import create
 
-        return create(vllm_config, **kwargs)
+        scheduler = create(vllm_config, **kwargs)
+        if num_tokens := os.environ.get(additions.CHECK_TOKENS_VARIABLE):
+            shrink_pool(scheduler, int(num_tokens))
+        return scheduler
     logger.warning("%s: serving as stock vLLM.", mismatch)
     if vllm_config.parallel_config.worker_cls == additions.WORKER:
         _drop_tiers(vllm_config)

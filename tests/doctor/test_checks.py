@@ -48,7 +48,7 @@ def test_a_near_tie_may_go_either_way_but_nothing_else_may():
 def test_the_prompts_fit_alone_and_overfill_together(max_tokens):
     lengths = list(map(len, outputs.prompts(max_tokens)))
     assert max(lengths) == lengths[0] <= max_tokens - outputs.OUTPUT_TOKENS
-    assert sum(lengths) > 2 * max_tokens and max(lengths) > 5 * min(lengths)
+    assert 3 * max(lengths) < sum(lengths) < 60_000 and max(lengths) > 5 * min(lengths)
 
 
 def test_every_seam_is_whole_until_vllm_drops_a_part(monkeypatch):

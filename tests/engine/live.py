@@ -1,12 +1,36 @@
 """Driving an engine that runs in this process."""
 
+import os
 import random
 import time
+from contextlib import ExitStack, contextmanager
 from itertools import count
 
+import pytest
 from vllm import SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from coda.engine.start import launch, profiler
+from coda.fleet import shared_memory
+from coda.settings import PRESETS, WorkerSettings
 
 _ids = count()
+
+
+@contextmanager
+def engine_in_process(
+    model, *flags, policy=PRESETS["coda"], dram=0, disk=None, disk_bytes=0, profile=None
+):
+
+    with ExitStack() as stack:
+        stack.enter_context(pytest.MonkeyPatch.context()).setattr(os, "environ", os.environ.copy())
+        engine_id = stack.enter_context(shared_memory.engine_id())
+        sizes = launch.TierSizes(engine_id, dram, disk, disk_bytes)
+        args = launch.arguments(model, flags, WorkerSettings(policy, profile), sizes)
+        stack.callback(cleanup_dist_env_and_memory)
+        engine = profiler.in_process_engine(args)
+        stack.callback(engine.engine_core.shutdown)
+        yield engine
 
 
 def tokens(size, seed):

@@ -16,10 +16,7 @@ PROMPT = tokens(261, "prompt")
 
 
 @pytest.fixture
-def serve(start_engine, tmp_path, monkeypatch):
-    # vLLM insists that this architecture has experts, which the CPU cannot run.
-    model = "vllm.model_executor.models.qwen3_next.Qwen3NextForCausalLM"
-    monkeypatch.setattr(f"{model}.set_moe_parameters", lambda self: None)
+def serve(start_engine, tmp_path):
     tiers = {"dram": 16 * MIB, "disk": tmp_path / "disk", "disk_bytes": 256 * MIB}
     memory = f"--kv-cache-memory-bytes={16 * MIB}", "--num-gpu-blocks-override=48"
     return partial(start_engine, str(tmp_path / "model"), *FLAGS, *memory, **tiers)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +26,7 @@ from coda.settings import DEFAULT_PRESET
 if TYPE_CHECKING:
     from coda.doctor.report import Check
 
-DEFAULT_TIER_BYTES = 16 << 30
+DEFAULT_TIER_BYTES = 8 << 30
 """Enough for the longest prompt, and little beside the host's other workers."""
 CPU_CONTEXT_TOKENS = 1024
 
@@ -48,7 +47,7 @@ def doctor(
 
     import msgspec
 
-    from coda.doctor import installation
+    from coda.doctor import installation, stored_kv
     from coda.doctor.comparison import Comparison, Subject
     from coda.doctor.report import Findings
     from coda.engine.start import own_flags
@@ -72,7 +71,9 @@ def doctor(
     for is_invariant in ((False, True) if has_gpu else (False,)) if is_tested else ():
         how = ", batch-invariant" * is_invariant
         print(f"Starting {model} without Coda, then with it{how}.", file=sys.stderr)
-        with _tier_flags(tiers, own, has_gpu) as tier_flags:
+        with _scratch_tiers(tiers, own, has_gpu) as (size, folder):
+            tier_flags = [f"--dram={size}"]
+            tier_flags += [f"--disk={folder}", f"--disk-size={size}"] if size else []
             subject = Subject(
                 vllm_flags=[model, *flags],
                 coda_flags=coda_flags + tier_flags,
@@ -80,6 +81,10 @@ def doctor(
                 logs=local.log_folder(),
             )
             asyncio.run(Comparison(subject, findings, is_invariant=is_invariant).run())
+    if is_tested:
+        print(f"Starting {model} under memory pressure.", file=sys.stderr)
+        with _scratch_tiers(tiers, own, has_gpu) as (size, folder):
+            stored_kv.check(findings, [model, *flags], size, folder)
 
     report = findings.report
     if as_json:
@@ -95,25 +100,21 @@ def doctor(
 
 
 @contextmanager
-def _tier_flags(tiers: TierFlags, own: dict[str, Any], has_gpu: bool) -> Iterator[list[str]]:
-    """Every tier that can work. The disk's is a scratch folder, so a real one is left alone."""
+def _scratch_tiers(
+    tiers: TierFlags, own: dict[str, Any], has_gpu: bool
+) -> Iterator[tuple[int, Path]]:
+    """The size of each tier, 0 if none can work, and a scratch folder on the disk tier's disk."""
     import tempfile
 
     from coda.engine.start.additions import tier_obstacle
     from coda.fleet.local import log_folder
 
-    dram_bytes, disk_bytes = tiers.sizes(has_gpu=has_gpu)
+    size = min(tiers.sizes(has_gpu=has_gpu)[0], DEFAULT_TIER_BYTES)
     if tiers == TierFlags() and tier_obstacle(own):
-        yield []
-    elif not dram_bytes:
-        yield ["--dram=0"]
-    else:
-        if tiers.dram is None:
-            tiers = replace(tiers, dram=str(min(dram_bytes, DEFAULT_TIER_BYTES)))
-        parent: Path = tiers.disk or log_folder().parent
-        with tempfile.TemporaryDirectory(prefix="coda-doctor-", dir=parent) as folder:
-            size = disk_bytes or 4 * DEFAULT_TIER_BYTES
-            yield [f"--dram={tiers.dram}", f"--disk={folder}", f"--disk-size={size}"]
+        size = 0
+    parent: Path = tiers.disk or log_folder().parent
+    with tempfile.TemporaryDirectory(prefix="coda-doctor-", dir=parent) as folder:
+        yield size, Path(folder)
 
 
 def _show(check: "Check", stream: Any) -> None:

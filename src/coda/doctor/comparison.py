@@ -3,7 +3,6 @@
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from math import ceil
 from pathlib import Path
 
 import aiohttp
@@ -13,6 +12,7 @@ from coda.doctor import outputs
 from coda.doctor.outputs import Answer, difference
 from coda.doctor.report import Findings
 from coda.doctor.server import Server, serving
+from coda.engine.start.additions import CHECK_TOKENS_VARIABLE
 from coda.engine.start.launch import STOCK
 from coda.errors import UserError
 
@@ -21,8 +21,6 @@ EXACT = 1e-3
 ROUNDED = 0.25
 """Two steps of a bfloat16 logit near 20."""
 NOISE_FACTOR = 4
-KV_CONTEXTS = 1.25
-"""Coda's worker gets room for this many of the longest contexts, so that it queues and evicts."""
 
 _HITS = "vllm:prompt_tokens_cached_by_source_total", "source"
 _SOURCES = {"GPU": "device", "DRAM": "host", "disk": "disk"}
@@ -43,7 +41,6 @@ class _Reference:
     prompts: list[list[int]]
     answers: list[Answer]
     tolerance: float
-    num_blocks: int
 
 
 class Comparison:
@@ -65,8 +62,11 @@ class Comparison:
                 reference = await self._ask_stock(stock)
             stage, log = "Coda", log.with_name(log.name.replace("stock", "coda"))
             command = [sys.executable, "-m", "coda.cli", "worker", *subject.vllm_flags]
-            command += [*subject.coda_flags, f"--num-gpu-blocks-override={reference.num_blocks}"]
-            async with serving(command, self._environment, log, self._note) as coda:
+            command += subject.coda_flags
+            # With room for little more than the longest context, the worker queues and evicts.
+            longest = len(reference.prompts[0]) + outputs.OUTPUT_TOKENS
+            environment = {**self._environment, CHECK_TOKENS_VARIABLE: str(longest)}
+            async with serving(command, environment, log, self._note) as coda:
                 await self._ask_coda(coda, reference)
         except _FAULTS as fault:
             cause = f"{str(fault) or type(fault).__name__}".splitlines()[0] + f" Log: {log}"
@@ -88,10 +88,7 @@ class Comparison:
         detail = f"It differs from itself by {noise:.2g}, and a wrong context "
         detail += "shows." if signal > tolerance else "would not show. Are the weights real?"
         self._add("stock vLLM", signal > tolerance, detail)
-
-        cache = (await server.samples("vllm:cache_config_info"))[0].labels
-        share = min(1.0, KV_CONTEXTS / float(cache["kv_cache_max_concurrency"]))
-        return _Reference(prompts, answers, tolerance, ceil(int(cache["num_gpu_blocks"]) * share))
+        return _Reference(prompts, answers, tolerance)
 
     async def _ask_coda(self, server: Server, reference: _Reference) -> None:
         prompts = reference.prompts

@@ -2,13 +2,12 @@
 
 import random
 from collections.abc import Sequence
-from itertools import cycle
 from math import inf
 from typing import NamedTuple
 
 OUTPUT_TOKENS = 16
 TOP_TOKENS = 8
-LONGEST_PROMPT = 32_768
+LONGEST_PROMPT = 16_384
 _SHARES = (1, 0.03, 0.6, 0.12, 0.4, 0.06, 0.25, 0.8)
 """Of the longest prompt. Long and short ones alternate, so that a batch mixes them."""
 _VOCABULARY = range(300, 1000)
@@ -32,14 +31,9 @@ class Difference(NamedTuple):
 
 
 def prompts(max_tokens: int) -> list[list[int]]:
-    """The longest comes first. Together they hold over twice `max_tokens`."""
+    """The longest comes first. Together they hold over three times as much."""
     longest = min(LONGEST_PROMPT, max_tokens * 3 // 4)
-    made: list[list[int]] = []
-    for share in cycle(_SHARES):
-        if len(made) >= len(_SHARES) and sum(map(len, made)) > 2 * max_tokens:
-            break
-        made.append(prompt(max(16, int(longest * share)), seed=len(made)))
-    return made
+    return [prompt(max(16, int(longest * share)), seed) for seed, share in enumerate(_SHARES)]
 
 
 def prompt(length: int, seed: int) -> list[int]:

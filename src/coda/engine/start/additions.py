@@ -20,6 +20,8 @@ from coda.settings import DEFAULT_PRESET, Attention, WorkerSettings, preset
 PLUGIN = "coda.plugin"
 SCHEDULER, WORKER, FRONT = f"{PLUGIN}.Scheduler", f"{PLUGIN}.Worker", f"{PLUGIN}.Front"
 SETTINGS_VERSION = 1
+CHECK_TOKENS_VARIABLE = "CODA_CHECK_CONTEXT_TOKENS"
+"""Set by checks only: the worker keeps KV memory for little more than one such context."""
 POLLED_PATHS = ",".join(("/health", "/metrics", wire.SNAPSHOT_PATH, wire.ROUND_ENDS_PATH))
 DATA_PARALLEL_REFUSAL = (
     "vLLM's own balancer ignores sessions, so a session would not stay on its data-parallel rank. "

@@ -104,6 +104,14 @@ class Tiers:
             usage["disk"] = TierUsage(self._files.used_bytes(), self.disk.max_bytes)
         return usage
 
+    def read_dram(self, key: bytes) -> bytearray | None:
+        """A copy of the chunk, if this worker's DRAM holds it."""
+        if (chunk := self.dram.chunks.get(key)) is None or not chunk.is_ready:
+            return None
+        start = chunk.chunk_id * self.chunk_bytes
+        with self._region.create_kv_memoryview() as view, view.cast("B") as rows:
+            return bytearray(rows[start : start + self.chunk_bytes])
+
     @property
     def dram_bytes(self) -> int:
         return int(self._region.num_chunks * self.chunk_bytes)
