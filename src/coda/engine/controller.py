@@ -60,6 +60,8 @@ class Controller:
         if tiers and tiers.disk:
             tiers.disk.now_ms = view.now_ms
         self.layout: Layout | None = None
+        self.residency: Residency | None
+        self.eviction: Eviction | None
         self._step_aside()  # Until the mechanisms are built.
         with self.guard:
             self.layout = layout = Layout(view.config, view.kv_cache_manager)
@@ -151,9 +153,7 @@ class Controller:
 
     def _step_aside(self) -> None:
         """Leave every decision to vLLM. The hooks in the block pool and in DRAM read the guard."""
-        self._mechanisms: list[Mechanism] = []
-        self.residency: Residency | None = None
-        self.eviction: Eviction | None = None
+        self._mechanisms, self.residency, self.eviction = [], None, None
         self.frontier: Frontier | None = None
         self.gate: Gate | None = None
         self.admitter: Admitter | None = None
