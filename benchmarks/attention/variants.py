@@ -1,4 +1,4 @@
-"""The data, the contestants and the ceilings of `attention.py`."""
+"""The data, the contestants and the ceilings of `decode.py`."""
 
 import functools
 import math
@@ -24,8 +24,10 @@ def arena(name, num_bytes, dtype, device):
 class Pool:
     """A paged cache of random KV, far larger than the processor's caches."""
 
-    def __init__(self, heads, num_bytes, dtype, device):
-        self.geometry = geometry = Geometry(*heads, BLOCK_SIZE[device.type])
+    def __init__(self, heads, num_bytes, dtype, device, *, for_gpu_kernel=False):
+        """`for_gpu_kernel` keeps the GPU's layout on a CPU, for Triton's interpreter."""
+        layout = "cuda" if for_gpu_kernel else device.type
+        self.geometry = geometry = Geometry(*heads, BLOCK_SIZE[layout])
         self.num_bytes, self.dtype, self.device = num_bytes, dtype, device
         self.token_bytes = 2 * geometry.num_kv_heads * geometry.head_size * dtype.itemsize
         self.num_blocks = num_bytes // self.token_bytes // geometry.block_size
@@ -34,7 +36,7 @@ class Pool:
         pairs = self.room("pairs")[: math.prod(shape)].view(shape).uniform_(-2, 2)
         self.keys, self.values = pairs.chunk(2, dim=-1)
         self.cache = pairs.unflatten(0, (self.num_blocks, -1)).transpose(1, 2)
-        if device.type == "cpu":
+        if layout == "cpu":
             from coda.kernels.cpu.cache import write_kv
 
             self.cache = self.room("cache")[: pairs.numel()].view(self.cache.shape)
@@ -189,12 +191,13 @@ def _gpu(batch):
 
     pool, size = batch.pool, len(batch.lengths)
     starts, lengths, table = batch.on_device
+    programs = programs_per_head(pool.geometry, pool.device, Tuning.default(pool.device))
 
     def launcher(bounds, balanced):
         """Unbalanced, it takes the split count that fills the device once, as FlashAttention 2."""
         launches = []
         for low, high in bounds:
-            fill = max(1, programs_per_head(pool.geometry, pool.device, Tuning()) // (high - low))
+            fill = max(1, programs // (high - low))
             decoder = Decoder(
                 pool.geometry, high - low, pool.device, splits=0 if balanced else fill
             )

@@ -276,9 +276,7 @@ def test_the_profiler_times_every_plan_beside_vllms_own_backend(config):
 
 
 def test_the_benchmarks_gpu_variants_pass_its_check():
-    pool = attention_variants.Pool((4, 2, 32), 1 << 18, DTYPE, DEVICE)
-    pairs = torch.cat([pool.keys, pool.values], dim=-1)
-    pool.cache = pairs.unflatten(0, (pool.num_blocks, -1)).transpose(1, 2)  # the GPU's layout
+    pool = attention_variants.Pool((4, 2, 32), 1 << 18, DTYPE, DEVICE, for_gpu_kernel=True)
     lengths = np.array([3, 20, 130, 200], np.int32)
     batch = attention_variants.Batch("mixed", pool, lengths, np.random.default_rng(0))
     launches = attention_variants._gpu(batch) | {"vllm": attention_variants._vllm_triton(batch)}

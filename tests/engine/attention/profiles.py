@@ -29,22 +29,26 @@ def always_splitting(**relative_time):
     )
 
 
+def write_profile(path, configuration, attention, version=profiles.VERSION):
+    prefill = PrefillCosts.fit([(16, 0, 1.0), (256, 0, 9.0), (256, 256, 11.0)])
+    profile = profiles.Profile(
+        version=version,
+        configuration=configuration,
+        prefill=prefill,
+        attention=attention,
+        decode=DecodeCosts(prefill.tokens, 0.0, 0.0),
+        capacity=Capacity(**{field.name: 128 for field in fields(Capacity)}),
+    )
+    profiles.write(profile, path)
+    return path
+
+
 def configure(config, plan, folder, attention=None, version=profiles.VERSION):
     """Give a vLLM configuration Coda's settings, and a profile file if there is `attention`."""
     from coda.engine.config import configuration
 
     path = None
     if attention is not None:
-        path = folder / "profile.json"
-        prefill = PrefillCosts.fit([(16, 0, 1.0), (256, 0, 9.0), (256, 256, 11.0)])
-        profile = profiles.Profile(
-            version=version,
-            configuration=configuration(config),
-            prefill=prefill,
-            attention=attention,
-            decode=DecodeCosts(prefill.tokens, 0.0, 0.0),
-            capacity=Capacity(**{field.name: 128 for field in fields(Capacity)}),
-        )
-        profiles.write(profile, path)
+        path = write_profile(folder / "profile.json", configuration(config), attention, version)
     settings = WorkerSettings(Policy(attention=Attention(plan)), path and str(path))
     config.additional_config["coda"] = write_settings(settings)
