@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),$(BIN)/uv)
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 SYNCED := .venv/.synced
 
-.PHONY: serve test test-all test-clients lint lock
+.PHONY: serve test test-all test-clients gpu-check gpu-check-pack lint lock
 
 serve: $(SYNCED)
 	exec $(BIN)/coda serve $(ARGS)
@@ -17,6 +17,12 @@ test-all: $(SYNCED)
 
 test-clients: $(SYNCED)
 	$(BIN)/pytest -m clients $(ARGS)
+
+gpu-check: $(SYNCED)
+	$(BIN)/python -m gpu_check $(ARGS)
+
+gpu-check-pack: $(SYNCED) | $(UV)
+	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/python -m gpu_check.pack build/gpu-pack $(ARGS)
 
 lint: $(SYNCED)
 	$(BIN)/ruff check .

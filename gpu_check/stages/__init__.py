@@ -1,0 +1,1 @@
+"""The stages' own code. Each runs as `python -m gpu_check.stages NAME FOLDER FUNCTION ARGS`."""
