@@ -10,8 +10,9 @@ from coda.errors import UserError
 from coda.settings import PRESETS, parse_size
 from coda.sim import setups
 from coda.sim.batch import Case
+from testkit.command import coda
 from tests.bench.test_report import read_page
-from tests.sim.small import arguments, coda, load
+from tests.sim.small import arguments, load
 
 
 def test_capacity_is_the_last_load_at_which_simulate_meets_the_target(tmp_path):

@@ -7,8 +7,9 @@ from coda.cli.simulate import CaseFlags
 from coda.engine.compat import versions
 from coda.errors import UserError
 from coda.sim.estimates import DEPLOYMENTS
+from testkit.command import coda
 from tests.bench.test_report import read_page
-from tests.sim.small import arguments, coda
+from tests.sim.small import arguments
 
 
 def simulate(*words):

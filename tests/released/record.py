@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from testkit import tiny_model
+from testkit.command import coda
 from testkit.servers import CODA
 from tests.released import service, surface
 
@@ -61,10 +62,10 @@ def record(folder):
     folder.mkdir()
     for name, text in WRITTEN_BY_PEOPLE.items():
         (folder / name).write_text(text)
-    (folder / "flags.txt").write_text(surface.coda("flags", *FLAGS))
+    (folder / "flags.txt").write_text(coda("flags", *FLAGS))
     trace = folder / "trace.jsonl.gz"
-    surface.coda("trace", "generate", "--sessions=3", "-o", trace)
-    store("trace-stats.json", json.loads(surface.coda("trace", "stats", trace, "--json")))
+    coda("trace", "generate", "--sessions=3", "-o", trace)
+    store("trace-stats.json", json.loads(coda("trace", "stats", trace, "--json")))
     store("settings-read.json", surface.read_settings(folder / "settings.toml"))
     store_names("surface.txt", surface.without_a_server(folder))
 

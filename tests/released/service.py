@@ -16,8 +16,9 @@ from unittest import mock
 from prometheus_client.parser import text_string_to_metric_families
 
 from testkit import tiny_model
+from testkit.command import coda
 from testkit.servers import CODA, Server, running
-from tests.released.surface import coda, json_keys
+from tests.released.surface import json_keys
 
 # In this form, the disk tier knows a model by its name and commit, wherever its files are.
 MODEL = f"hub/models--coda--tiny/snapshots/{'0' * 40}"

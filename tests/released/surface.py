@@ -5,34 +5,21 @@ names come from using Coda as a user does, so that they outlive any move of its 
 """
 
 import json
-import logging
 import os
 import re
 from unittest import mock
 
 import msgspec
 import typer
-from typer.testing import CliRunner
 
 from coda import plugin
 from coda.cli.main import app
 from coda.errors import UserError
+from testkit.command import coda
 
 PLUGIN_NAMES = ("Scheduler", "Worker", "Front", "Tiers", "DramOrder", "PeerTier", "DiskTier")
 # The keys of these objects are data, such as the names of tools or sessions.
 _KEYED_BY_DATA = ("errors", "tool_s", "sessions", "observed", "waits", "results")
-
-
-def coda(*words):
-    """What the command prints. It runs in this process, so that vLLM is imported only once."""
-    logging.disable(logging.WARNING)  # vLLM logs to standard output.
-    try:
-        with mock.patch.dict(os.environ):
-            result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    finally:
-        logging.disable(logging.NOTSET)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def json_keys(value, path):

@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from coda.costs import profile as profiles
+from testkit.command import coda
 from tests.released import service, surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
@@ -62,9 +63,9 @@ def test_a_removed_flag_is_noticed_and_an_added_one_is_not(release, monkeypatch)
 def test_a_stored_trace_keeps_every_round_and_its_statistics(release):
     trace = release / "trace.jsonl.gz"
     _, *old_rounds = map(json.loads, gzip.decompress(trace.read_bytes()).splitlines())
-    _, *new_rounds = map(json.loads, surface.coda("trace", "convert", trace).splitlines())
+    _, *new_rounds = map(json.loads, coda("trace", "convert", trace).splitlines())
     assert_kept(old_rounds, new_rounds)
-    statistics = json.loads(surface.coda("trace", "stats", trace, "--json"))
+    statistics = json.loads(coda("trace", "stats", trace, "--json"))
     assert_kept(stored(release, "trace-stats.json"), statistics)
 
 
@@ -74,9 +75,7 @@ def test_a_stored_profile_keeps_every_cost_and_can_be_simulated(release):
     del old["version"]  # Reading may migrate it.
     assert_kept(old, json.loads(msgspec.json.encode(profiles.read(path))))
     small = "--scale=0.005", "--output-scale=0.1", "--warmup=0", "--duration=2", "--agents=2"
-    printed = surface.coda(
-        "simulate", release / "trace.jsonl.gz", "--setup", path, *small, "--json"
-    )
+    printed = coda("simulate", release / "trace.jsonl.gz", "--setup", path, *small, "--json")
     assert json.loads(printed)["output_tps"] > 0
 
 

@@ -1,15 +1,10 @@
 """A setup and a trace so small that a few agents fill every tier within seconds."""
 
-import logging
-import os
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
-from typer.testing import CliRunner
 
 from coda.bench.workload import Load
-from coda.cli.main import app
 from coda.costs import profile as profiles
 from coda.costs.curve import Curve
 from coda.costs.decode import DecodeCosts
@@ -78,15 +73,3 @@ def arguments(folder, **changes):
     write_trace(SESSIONS, folder / "trace.jsonl")
     paths = [str(folder / "trace.jsonl"), "--setup", str(folder / "profile.json")]
     return [*paths, f"--scale={SCALE}", "--warmup=2", "--duration=15"]
-
-
-def coda(*words):
-    """What the command prints. It runs in this process, which has imported vLLM once."""
-    logging.disable(logging.WARNING)  # If another test imported vLLM first, it logs to stdout.
-    try:
-        with mock.patch.dict(os.environ):
-            result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-    finally:
-        logging.disable(logging.NOTSET)
-    assert result.exit_code == 0, result.output
-    return result.stdout

@@ -13,7 +13,8 @@ from coda.settings import PRESETS, Attention, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
-from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments, coda, load
+from testkit.command import coda
+from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments, load
 
 
 def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=True):
