@@ -2,6 +2,7 @@
 
 loads       the reference load at 8 to 24 agents, three seeds; `--plot FILE` adds the capacity
 ablation    `coda` without each of its levers, at 16 and 24 agents
+levers      what the four smaller levers gain, seed by seed, also where DRAM is short
 fairness    one user with twenty agents, beside four users with one each
 elsewhere   `coda` over `paper` at 24 agents, in conditions that it was not tuned on
 capacity    the most agents that four workers serve within the SLO
@@ -12,7 +13,7 @@ Every preset is charged the same attention time, so a gain is scheduling's alone
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, geometric_mean
+from statistics import fmean, geometric_mean, stdev
 
 from benchmarks.simulated.policy_runs import with_one_heavy_user, with_progress
 from benchmarks.simulated.simulations import (
@@ -130,6 +131,32 @@ def ablation(args):
     show(["Agents", "Without"], figures(real_sessions(args.trace), groups))
 
 
+def levers(args):
+    """Paired by seed: `coda`'s SLO throughput less that of `coda` without the lever."""
+    switches = {
+        "`coda` itself": {},
+        "Holds": {"hold_ms": 0},
+        "Headroom": {"headroom": 0},
+        "The context's cost": {"prefill_cost": PrefillCost.TOKENS},
+        "Session-aware eviction": {"reclaim": Reclaim.TOOL_AWARE},
+    }
+    conditions = {
+        "Reference load": (A100, {}),
+        "DRAM is short": (with_tiers(A100, 1, 64 << 30, 0), {"warmup_s": 300, "duration_s": 1200}),
+    }
+    rows = {name: [name] for name in switches}
+    for setup, window in conditions.values():
+        whole = None
+        for name, changes in switches.items():
+            seeds = (reference(24, seed, **window) for seed in range(5))
+            cases = [Case(load, setup, policy("coda", **changes)) for load in seeds]
+            tps = [result.slo_tps for result in results(real_sessions(args.trace), cases)]
+            values = [a - b for a, b in zip(whole, tps, strict=True)] if whole else tps
+            rows[name].append(f"{fmean(values):.1f} ± {stdev(values) / len(values) ** 0.5:.1f}")
+            whole = whole or tps
+    table(["SLO tokens/s gained, ± the standard error", *conditions], rows.values())
+
+
 def fairness(args):
     policies = {
         "`paper`": policy("paper"),
@@ -208,7 +235,9 @@ def capacity(args):
 
 
 if __name__ == "__main__":
-    experiments = {run.__name__: run for run in (loads, ablation, fairness, elsewhere, capacity)}
+    experiments = {
+        run.__name__: run for run in (loads, ablation, levers, fairness, elsewhere, capacity)
+    }
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("experiments", nargs="*", default=list(experiments))
     parser.add_argument("--trace", type=Path, default=TRACE)
