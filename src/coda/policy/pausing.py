@@ -32,6 +32,9 @@ class Decoder(NamedTuple):
         """How long it could go without a token. A late one has no SLO left to lose."""
         return self.slack_ms + MAX_PATIENCE_MS * (self.is_late or self.must_yield)
 
+    def is_cheap(self, resume_ms: float) -> bool:
+        return resume_ms <= MAX_RESUME_COST * self.allowed_ms
+
 
 def first_without_room(
     policy: SloFirst, urgent: Iterable[Contender], room: Room
@@ -62,6 +65,6 @@ def choose_pause(
         return not d.is_late, d.slack_ms <= MIN_SPARE * d.allowed_ms, -d.num_output_tokens
 
     for d in sorted((d for d in decoders if d.spare_ms > MIN_SPARE * d.allowed_ms), key=rank):
-        if makes_room(d.request_id) and resume_ms(d.request_id) <= MAX_RESUME_COST * d.allowed_ms:
+        if makes_room(d.request_id) and d.is_cheap(resume_ms(d.request_id)):
             return d.request_id
     return None
