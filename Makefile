@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),$(BIN)/uv)
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 SYNCED := .venv/.synced
 
-.PHONY: serve test test-all test-clients gpu-check gpu-check-pack lint lock
+.PHONY: serve test test-all test-clients test-other-vllm gpu-check gpu-check-pack lint lock
 
 serve: $(SYNCED)
 	exec $(BIN)/coda serve $(ARGS)
@@ -23,6 +23,16 @@ gpu-check: $(SYNCED)
 
 gpu-check-pack: $(SYNCED) | $(UV)
 	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/python -m gpu_check.pack build/gpu-pack $(ARGS)
+
+# A second release of vLLM, in an environment of its own. Tests of the parts that are off there skip.
+OTHER_VLLM ?= 0.34.0
+OTHER := .venv-vllm-$(OTHER_VLLM)
+test-other-vllm: | $(UV)
+	test -d $(OTHER) || $(PYTHON) -m venv $(OTHER)
+	$(UV) pip install --python $(OTHER)/bin/python --compile-bytecode --editable '.[dev]' \
+		vllm==$(OTHER_VLLM) numba
+	CODA_CHECK_UNVOUCHED=1 $(OTHER)/bin/pytest -m live tests/engine/compat/test_other_release.py \
+		tests/engine/test_live_output.py tests/engine/tiers/test_stored_kv.py $(ARGS)
 
 lint: $(SYNCED)
 	$(BIN)/ruff check .

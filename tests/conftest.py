@@ -25,6 +25,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
 
 
+def pytest_runtest_setup(item):
+    if needs := {part for mark in item.iter_markers("needs") for part in mark.args}:
+        from coda.engine.compat import support
+
+        if off := needs & support.off().keys():
+            pytest.skip(f"off on this release of vLLM: {', '.join(sorted(off))}")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _own_home(tmp_path_factory):
     """No test reads or writes the user's profiles, or is priced by another module's."""

@@ -32,7 +32,7 @@ def parsed(model, *flags):
 def engine_of(model, *flags):
     from vllm.distributed import cleanup_dist_env_and_memory
 
-    from coda.engine.start.profiler import in_process_engine
+    from coda.engine.profiler import in_process_engine
 
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(os, "environ", os.environ.copy())
@@ -72,8 +72,8 @@ def test_the_flags_add_coda_and_on_an_untested_vllm_leave_it_stock(
         scheduler = scheduler_of(engine)
         assert type(scheduler).__module__.startswith("vllm.") and scheduler.connector is None
         assert token_ids(run(engine, [prompt])) == expected
-    assert coda_log()[-1].endswith("0.99.0 is installed: serving as stock vLLM.")
-    assert plugin.Front.__name__ == "KeyCheck" and plugin.Tiers.__module__.startswith("vllm.")
+    assert coda_log()[-1].endswith("has not vouched: serving as stock vLLM.")
+    assert plugin.Front.__name__ == "Bare" and plugin.Tiers.__module__.startswith("vllm.")
 
 
 def test_on_an_untested_vllm_coda_worker_becomes_vllm_serve(monkeypatch, coda_log):

@@ -71,7 +71,7 @@ def write_through_cost(profiler, engine):
 
 
 def main(folder, engine_id):
-    from coda.engine.start.profiler import Profiler, in_process_engine
+    from coda.engine.profiler import Profiler, in_process_engine
 
     sizes = launch.TierSizes(engine_id, 1 << 30, folder, 4 << 30)
     flags = [f"--kv-cache-memory-bytes={1 << 29}"]

@@ -75,6 +75,12 @@ groups:
         annotations:
           summary: Worker {{ $labels.worker }} meets the SLO far less often than the fleet.
 
+      - alert: CodaPartOff
+        expr: coda_gateway_worker_part_off{part!="policies"}
+        labels: {severity: warning}
+        annotations:
+          summary: The part {{ $labels.part }} of Coda is off on {{ $labels.worker }}.
+
       - alert: CodaPolicyFailed
         expr: coda_gateway_worker_info{mode="stepped-aside"}
         labels: {severity: warning}

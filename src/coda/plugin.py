@@ -1,6 +1,7 @@
 """The names that vLLM's flags refer to. Users keep them in their manifests, so they never change.
 
-Each is resolved when vLLM asks for it. On an untested vLLM it is vLLM's own part.
+Each is resolved when vLLM asks for it. Where a part of Coda is off on this release of vLLM
+(see `engine/compat/support.py`), the name stands for vLLM's own part.
 """
 
 import fcntl
@@ -12,60 +13,79 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from coda.engine.compat import store_order, versions
+from coda.engine.compat import store_order, support
 from coda.engine.log import logger
 from coda.engine.start import additions
 from coda.errors import UserError
 from coda.fleet import shared_memory
 
-_PARTS = {
-    "Front": ("coda.engine.control.front:WorkerFront", "coda.engine.control.keys:KeyCheck"),
+_CLASSES = {
+    "Front": (
+        "telemetry",
+        "coda.engine.control.front:WorkerFront",
+        "coda.engine.control.keys:Bare",
+    ),
     "DramOrder": (
+        "dram",
         "coda.engine.tiers.dram:DramOrder",
         "vllm.v1.kv_offload.cpu.policies.lru:LRUCachePolicy",
     ),
-    "PeerTier": ("coda.engine.tiers.secondary:PeerTier", None),
-    "DiskTier": ("coda.engine.tiers.secondary:DiskTier", None),
+    # vLLM asks these two for their metrics even while `disk` is off and `Tiers` leaves them out.
+    "PeerTier": ("dram", "coda.engine.tiers.secondary:PeerTier", None),
+    "DiskTier": ("dram", "coda.engine.tiers.secondary:DiskTier", None),
 }
-"""Ours, and what stands in for it on an untested vLLM."""
+"""The part that each belongs to, our class, and what stands in while that part is off."""
 
 
 def __getattr__(name: str) -> Any:
     if build := {"Worker": _worker_class, "Tiers": _tiers_class}.get(name):
-        return build(is_tested=not versions.mismatch())
-    if name in _PARTS and (path := _PARTS[name][bool(versions.mismatch())]):
-        return resolve_name(path)
+        return build(frozenset(support.off()))
+    if name in _CLASSES:
+        part, ours, stand_in = _CLASSES[name]
+        if path := stand_in if part in support.off() else ours:
+            return resolve_name(path)
     raise AttributeError(name)
 
 
 def Scheduler(vllm_config: Any, **kwargs: Any) -> Any:
     """A function, because only by now has vLLM decided on asynchronous scheduling."""
-    mismatch = versions.mismatch()
-    is_at_risk = _has_tiers(vllm_config) and store_order.is_needed(kwargs["kv_cache_config"])
-    if is_at_risk and (obstacle := mismatch or store_order.obstacle(vllm_config)):
-        logger.warning("The DRAM and disk tiers are off for this hybrid model: %s.", obstacle)
-        _store_nothing(vllm_config)
-    if not mismatch:
-        from coda.engine.kv.shrink import shrink_pool
-        from coda.engine.scheduler import create
-
-        scheduler = create(vllm_config, **kwargs)
-        if num_tokens := os.environ.get(additions.CHECK_TOKENS_VARIABLE):
-            shrink_pool(scheduler, int(num_tokens))
-        return scheduler
-    logger.warning("%s: serving as stock vLLM.", mismatch)
-    if vllm_config.parallel_config.worker_cls == additions.WORKER:
+    off = support.off()
+    if "dram" in off and vllm_config.parallel_config.worker_cls == additions.WORKER:
         _drop_tiers(vllm_config)
-    vllm_config.scheduler_config.scheduler_cls = None
-    return vllm_config.scheduler_config.get_scheduler_cls()(vllm_config=vllm_config, **kwargs)
+    if _has_tiers(vllm_config) and (why := _tier_risk(vllm_config, kwargs["kv_cache_config"], off)):
+        _store_nothing(vllm_config)
+        off = {"dram": why, **off}
+    if "scheduler" in off:
+        logger.warning("%s: serving as stock vLLM.", off["scheduler"])
+        vllm_config.scheduler_config.scheduler_cls = None
+        return vllm_config.scheduler_config.get_scheduler_cls()(vllm_config=vllm_config, **kwargs)
+    from coda.engine.kv.shrink import shrink_pool
+    from coda.engine.scheduler import create
+
+    for line in support.describe(off):
+        logger.warning("%s", line)
+    scheduler = create(vllm_config, off, **kwargs)
+    if num_tokens := os.environ.get(additions.CHECK_TOKENS_VARIABLE):
+        shrink_pool(scheduler, int(num_tokens))
+    return scheduler
+
+
+def _tier_risk(config: Any, kv_cache_config: Any, off: dict[str, str]) -> str | None:
+    """Why the tiers might return wrong KV for this model."""
+    needs_order = store_order.is_needed(kv_cache_config)
+    if "hybrid" in off and (needs_order or len(kv_cache_config.kv_cache_groups) > 1):
+        return "this is a hybrid model, and the part `hybrid` is off"
+    if "lora" in off and config.lora_config:
+        return "--enable-lora is given, and the part `lora` is off"
+    return store_order.obstacle(config) if needs_order else None
 
 
 @cache
-def _worker_class(*, is_tested: bool) -> Any:
+def _worker_class(off: frozenset[str]) -> Any:
     platform = resolve_name("vllm.platforms:current_platform")
     if type(platform).__module__.startswith("coda."):
         path = "coda.engine.cpu.worker:CodaCpuWorker"
-    elif platform.is_cuda() and is_tested:
+    elif platform.is_cuda() and "attention" not in off:
         path = "coda.engine.attention.gpu_worker:GpuWorker"
     elif platform.is_cuda_alike():
         path = "vllm.v1.worker.gpu_worker:Worker"
@@ -75,19 +95,20 @@ def _worker_class(*, is_tested: bool) -> Any:
 
     class Worker(base):
         def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-            if is_tested:
+            if "scheduler" not in off:
                 _refuse_conflicts(vllm_config)
-                store_order.install()  # vLLM's own --kv-offloading-size needs it too.
-            else:
+            if "dram" in off:
                 _drop_tiers(vllm_config)
+            else:
+                store_order.install()  # vLLM's own --kv-offloading-size needs it too.
             super().__init__(vllm_config, *args, **kwargs)
 
     return Worker
 
 
 @cache
-def _tiers_class(*, is_tested: bool) -> Any:
-    if not is_tested:
+def _tiers_class(off: frozenset[str]) -> Any:
+    if "dram" in off:
         return resolve_name("vllm.v1.kv_offload.cpu.spec:CPUOffloadingSpec")
     base: Any = resolve_name("coda.engine.tiers.spec:CodaTieringSpec")
 
@@ -95,7 +116,8 @@ def _tiers_class(*, is_tested: bool) -> Any:
         def __init__(self, config: Any) -> None:
             name = f"coda-{config.engine_id.removeprefix('coda-')}"
             _hold(name)
-            super().__init__(replace(config, engine_id=name))
+            extra = {**config.extra_config, **({"secondary_tiers": []} if "disk" in off else {})}
+            super().__init__(replace(config, engine_id=name, extra_config=extra))
 
     return Tiers
 

@@ -136,6 +136,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     coda_version: str = ""
     preset: str = ""
     mode: str = ACTIVE
+    off: list[str] = []
+    """The parts of Coda that are off, from the start or after an exception."""
     host: str = ""
     """The same for workers that can load KV from each other's DRAM. Empty if this one cannot."""
     tiers: dict[str, TierUsage] = {}
@@ -144,6 +146,12 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """For the requests that have waited longest so far, and those whose wait has just ended."""
     observed: dict[str, int] = {}
     """While observing: by kind, the decisions seen and those that Coda would have changed."""
+
+
+class NoSnapshot(msgspec.Struct, frozen=True):
+    """The body of a 404 from a worker that was meant to run Coda, but cannot give snapshots."""
+
+    off: list[str] = []
 
 
 class RoundEnd(msgspec.Struct, frozen=True):
@@ -168,6 +176,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """In force: `admission`, `pause`, `reclaim`, `prefetch`, `attention`, `tiers` and `layout`."""
     failed: list[str] = []
     """The parts that are off after an exception: `policies`, `attention` or `waits`."""
+    off: list[str] = []
+    """The parts that were off from the start, because of this release of vLLM or its flags."""
     notes: list[str] = []
     """What has fallen back, or needs a restart, and why."""
     observed: dict[str, int] = {}

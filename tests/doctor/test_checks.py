@@ -7,10 +7,8 @@ from math import inf, nan
 
 import pytest
 
-from coda.doctor import installation, outputs
+from coda.doctor import outputs
 from coda.doctor.outputs import Step, difference
-from coda.doctor.report import Findings
-from coda.engine.compat import seams, versions
 from testkit.servers import CODA
 
 FLIP_WHAT_IS_READ_FROM_DISK = """
@@ -49,24 +47,6 @@ def test_the_prompts_fit_alone_and_overfill_together(max_tokens):
     lengths = list(map(len, outputs.prompts(max_tokens)))
     assert max(lengths) == lengths[0] <= max_tokens - outputs.OUTPUT_TOKENS
     assert 3 * max(lengths) < sum(lengths) < 60_000 and max(lengths) > 5 * min(lengths)
-
-
-def test_every_seam_is_whole_until_vllm_drops_a_part(monkeypatch):
-    from vllm.v1.core.block_pool import BlockPool
-
-    assert seams.faults() == {seam: [] for seam in seams.SEAMS}
-    monkeypatch.delattr(BlockPool, "deprioritize_blocks")
-    assert {seam: faults for seam, faults in seams.faults().items() if faults} == {
-        "block pool": ["vllm.v1.core.block_pool:BlockPool has no deprioritize_blocks"]
-    }
-
-
-def test_an_untested_vllm_fails_the_check_of_versions(monkeypatch):
-    findings = Findings(lambda check: None)
-    monkeypatch.setattr(versions, "vllm", lambda: f"{versions.TESTED_VLLM}+cu130")
-    assert installation.check_versions(findings, has_gpu=False) and findings.report.ok
-    monkeypatch.setattr(versions, "vllm", lambda: "0.99.0")
-    assert not installation.check_versions(findings, has_gpu=False) and not findings.report.ok
 
 
 @pytest.mark.live

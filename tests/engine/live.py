@@ -10,7 +10,8 @@ import pytest
 from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
-from coda.engine.start import launch, profiler
+from coda.engine import profiler
+from coda.engine.start import launch
 from coda.fleet import shared_memory
 from coda.settings import PRESETS, WorkerSettings
 

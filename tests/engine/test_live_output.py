@@ -57,6 +57,7 @@ def tiny_flags(num_tokens):
     return "--block-size=32", "--max-model-len=1024", f"--kv-cache-memory-bytes={kv_bytes}"
 
 
+@pytest.mark.needs("disk")
 def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tmp_path):
     params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=2)
 
@@ -85,6 +86,16 @@ def test_many_sessions_evicted_and_restored_at_once(start_engine, tiny_model, tm
     assert sum(output.num_cached_tokens for output in outputs) > 0.6 * sum(map(len, prompts))
 
 
+def test_admission_lets_a_warm_request_pass_a_cold_one(start_engine, tiny_model):
+    warm, cold = tokens(600, "warm"), tokens(900, "cold")
+    with start_engine(tiny_model, *tiny_flags(1024), policy=PRESETS["paper"], dram=16 * MIB) as e:
+        [alone] = token_ids(run(e, [warm]))
+        forget(e)
+        _, restored = run(e, [cold, warm])
+        assert scheduler_of(e).coda.counters["admissions_reordered"] == 1
+    assert (token_ids([restored]), restored.num_cached_tokens) == ([alone], 576)
+
+
 def test_a_pause_changes_no_output(start_engine, tiny_model):
     """No two of the prompts fit together. Each is late at once, and soon overdue."""
     impatient = {"slo_ttft_ms": 0, "slo_ttft_ms_per_1k": 0, "max_wait_ms": 30, "patience": 0}
@@ -106,6 +117,7 @@ def test_a_pause_changes_no_output(start_engine, tiny_model):
         assert counters["pauses"] >= 3
 
 
+@pytest.mark.needs("disk")
 class TestDiskTier:
     PROMPT = tokens(321, "disk")
 
@@ -172,6 +184,7 @@ class TestDiskTier:
         assert [again(salt=salt) for salt in "aba"] == [(True, 0), (True, 0), (True, 320)]
 
 
+@pytest.mark.needs("disk")
 def test_the_disk_is_reused_only_by_the_same_model_and_layout(start_engine, tmp_path):
     from testkit import tiny_model
 

@@ -60,6 +60,8 @@ tests:
       - {series: 'coda_gateway_worker_draining{worker="c"}', values: 0x60}
       - {series: 'coda_gateway_worker_ejections_total{worker="b"}', values: 0+1x60}
       - {series: 'coda_gateway_worker_info{worker="a",mode="stepped-aside"}', values: 1x60}
+      - {series: 'coda_gateway_worker_part_off{worker="a",part="policies"}', values: 1x60}
+      - {series: 'coda_gateway_worker_part_off{worker="b",part="disk"}', values: 1x60}
       - {series: 'coda_gateway_requests_total{status="200"}', values: 0+95x60}
       - {series: 'coda_gateway_requests_total{status="429"}', values: 0+5x60}
       - {series: coda_gateway_broken_streams_total, values: 0+5x60}
@@ -80,4 +82,5 @@ tests:
           - {labels: '{alertname="CodaWorkerDown",worker="c"}', value: 1}
           - {labels: '{alertname="CodaWorkerFlapping",worker="b"}', value: 1}
           - {labels: '{alertname="CodaWorkerLagging",worker="b"}', value: 1}
+          - {labels: '{alertname="CodaPartOff",worker="b"}', value: 1}
           - {labels: '{alertname="CodaPolicyFailed",worker="a"}', value: 1}

@@ -1,5 +1,6 @@
 """`coda doctor`."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,9 +48,10 @@ def doctor(
 
     import msgspec
 
-    from coda.doctor import installation, stored_kv
+    from coda.doctor import installation, stored_kv, vouching
     from coda.doctor.comparison import Comparison, Subject
     from coda.doctor.report import Findings
+    from coda.engine.compat import support, versions
     from coda.engine.start import own_flags
     from coda.fleet import devices, local
 
@@ -66,9 +68,10 @@ def doctor(
     coda_flags += [f"--profile={profile}"] if profile else []
 
     findings = Findings(lambda check: _show(check, sys.stderr if as_json else sys.stdout))
-    is_tested = installation.check_versions(findings, has_gpu=has_gpu)
-    installation.check_seams(findings)
-    for is_invariant in ((False, True) if has_gpu else (False,)) if is_tested else ():
+    installation.check_versions(findings, has_gpu=has_gpu)
+    parts = installation.check_seams(findings)
+    os.environ[support.TRIAL_VARIABLE] = "1"  # For the workers that are started below.
+    for is_invariant in ((False, True) if has_gpu else (False,)) if parts else ():
         how = ", batch-invariant" * is_invariant
         print(f"Starting {model} without Coda, then with it{how}.", file=sys.stderr)
         with _scratch_tiers(tiers, own, has_gpu) as (size, folder):
@@ -81,10 +84,12 @@ def doctor(
                 logs=local.log_folder(),
             )
             asyncio.run(Comparison(subject, findings, is_invariant=is_invariant).run())
-    if is_tested:
+    if "dram" in parts:
         print(f"Starting {model} under memory pressure.", file=sys.stderr)
         with _scratch_tiers(tiers, own, has_gpu) as (size, folder):
             stored_kv.check(findings, [model, *flags], size, folder)
+    if versions.mismatch():
+        vouching.vouch(findings, parts, has_gpu=has_gpu)
 
     report = findings.report
     if as_json:

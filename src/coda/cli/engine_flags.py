@@ -173,10 +173,10 @@ def choose_model(
     num_workers: int | None = None,
 ) -> tuple[str, list[str]]:
     """The model, or the default one, and the flags for vLLM."""
-    from coda.engine.compat import versions
+    from coda.engine.compat import support, versions
 
-    if (mismatch := versions.mismatch()) and not any_vllm:
-        raise UserError(f"{mismatch}. Install vllm=={versions.TESTED_VLLM}.")
+    if (refusal := support.refusal()) and not any_vllm:
+        raise UserError(f"{refusal}. Run it, or install vllm=={versions.TESTED_VLLM}.")
     model, flags = named_model(arguments)
     model = model or (
         gpu_sizing.default_model(flags, num_workers) if has_gpu else models.CPU_DEFAULT

@@ -44,7 +44,8 @@ def profile(
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     print(f"Starting {model}", file=sys.stderr)
 
-    from coda.engine.start import launch, profiler
+    from coda.engine import profiler
+    from coda.engine.start import launch
 
     with ExitStack() as stack:
         try:

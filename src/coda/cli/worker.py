@@ -38,7 +38,7 @@ def worker(
 ) -> None:
     """Run one worker: `vllm serve` with Coda's plugin, by default on 127.0.0.1."""
     from coda.costs import profile as profiles
-    from coda.engine.compat import versions
+    from coda.engine.compat import support
     from coda.engine.log import logger
     from coda.engine.start import launch, models
     from coda.fleet import devices, local, shared_memory
@@ -47,10 +47,10 @@ def worker(
         local.stop_with_supervisor()
     keys = {WORKER_KEY_VARIABLE: worker_key, ADMIN_KEY_VARIABLE: admin_key}
     os.environ.update({name: key for name, key in keys.items() if key})  # For vLLM's API server.
-    settings, mismatch = chosen.settings(slo, switches), versions.mismatch()
+    settings = chosen.settings(slo, switches)
     model, flags = named_model(arguments)
-    if mismatch:
-        logger.warning("%s: serving as stock vLLM.", mismatch)
+    if reason := support.off().get("scheduler"):
+        logger.warning("%s: serving as stock vLLM.", reason)
         launch.become_stock(model, flags)
     if chosen.profile is not None:
         profiles.read(chosen.profile)

@@ -8,11 +8,14 @@ from contextlib import suppress
 from importlib import metadata
 
 from coda.doctor.report import Findings
-from coda.engine.compat import versions
+from coda.engine.compat import support, versions
+from coda.engine.compat.parts import PARTS
+
+_CHECK_NAMES = {"reclaim": "block pool", "dram": "KV tiers", "lora": "LoRA adapters"}
+"""Programs that read `--json` know these parts' checks by these names."""
 
 
-def check_versions(findings: Findings, *, has_gpu: bool) -> bool:
-    """Whether Coda would run at all."""
+def check_versions(findings: Findings, *, has_gpu: bool) -> None:
     found = findings.report.versions
     found.update(coda=versions.coda(), vllm=versions.vllm(), python=platform.python_version())
     for name in ("torch", "triton", "numba"):
@@ -20,22 +23,28 @@ def check_versions(findings: Findings, *, has_gpu: bool) -> bool:
             found[name] = metadata.version(name)
     found["device"] = _gpus() if has_gpu else f"{platform.machine()} CPU"
     listed = ", ".join(f"{name} {version}" for name, version in found.items())
-    mismatch = versions.mismatch()
-    findings.add(
-        "versions", not mismatch, f"{mismatch}: workers run stock." if mismatch else listed
-    )
-    return not mismatch
+    findings.add("versions", True, listed)
+    if mismatch := versions.mismatch():
+        findings.note(f"{mismatch}. Only the parts that pass here will run.")
 
 
-def check_seams(findings: Findings) -> None:
-    """In a process of its own, which an import may well bring down."""
+def check_seams(findings: Findings) -> set[str]:
+    """Returns the parts that can be tried. An import may crash, so it has a process of its own."""
     command = [sys.executable, "-m", "coda.engine.compat.seams"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     lines = [line for line in done.stdout.splitlines() if line.startswith('{"')]
     if done.returncode or not lines:
-        return findings.add("seams", False, f"They cannot be checked: {done.stderr[-300:].strip()}")
-    for seam, faults in json.loads(lines[-1]).items():
-        findings.add(f"seam: {seam}", not faults, "; ".join(faults))
+        findings.add("seams", False, f"They cannot be checked: {done.stderr[-300:].strip()}")
+        return set()
+    faults = json.loads(lines[-1])
+    off = support.with_dependents(faults, trusted=PARTS)
+    for part in PARTS:
+        name, detail = f"seam: {_CHECK_NAMES.get(part, part)}", "; ".join(faults[part])
+        if part in off and part != "scheduler" and not versions.is_tested():
+            findings.skip(name, f"The part `{part}` stays off: {detail or off[part]}.")
+        else:
+            findings.add(name, part not in off, detail or off.get(part, ""))
+    return PARTS.keys() - off
 
 
 def _gpus() -> str:

@@ -27,6 +27,8 @@ class Report(msgspec.Struct):
     """By mechanism, what was in force."""
     notes: list[str] = []
     """What fell back, in the worker's own words."""
+    vouched: list[str] = []
+    """On an untested release of vLLM, the parts that may now run."""
 
 
 class Findings:

@@ -1,1 +1,1 @@
-"""All code that touches vLLM: what runs inside a worker, and what starts or simulates one."""
+"""Coda's side of vLLM: the plugin's parts, and how a worker is started. Only this imports vLLM."""

@@ -19,6 +19,7 @@ from coda.engine.admission.prefetch import Prefetch
 from coda.engine.admission.residency import Residency
 from coda.engine.admission.slo_gate import SloGate
 from coda.engine.admission.waits import Waits
+from coda.engine.compat.view import SchedulerView
 from coda.engine.config import worker_settings
 from coda.engine.eviction import Eviction
 from coda.engine.guard import Guard
@@ -27,12 +28,8 @@ from coda.engine.kv.sessions import Sessions
 from coda.engine.log import logger
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER, FewestBlocks, TieredAging
 from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
-
-OPTIONAL = ("admission", "pauses", "prefetch", "reclaim", "waits")
-"""The mechanisms that can be left out, whatever the policy. Pauses also need admission."""
 
 
 class Controller:
@@ -48,7 +45,7 @@ class Controller:
         decode_costs: DecodeCosts | None,
         without: Collection[str] = (),
     ) -> None:
-        """`without` names the mechanisms of `OPTIONAL` to leave out."""
+        """`without` names the parts of `compat/parts.py` to leave out, whatever the policy."""
         self.view, self.tiers, self.without, self._decode_costs = view, tiers, without, decode_costs
         self.settings = worker_settings(view.config)
         self.preset_name = self.settings.preset
@@ -64,7 +61,9 @@ class Controller:
         self.eviction: Eviction | None
         self._step_aside()  # Until the mechanisms are built.
         with self.guard:
-            self.layout = layout = Layout(view.config, view.kv_cache_manager)
+            self.layout = layout = Layout(
+                view.config, view.kv_cache_manager, "hybrid" not in without
+            )
             if layout.obstacle:
                 logger.warning("%s: requests are admitted in vLLM's own order.", layout.obstacle)
             else:
@@ -77,7 +76,8 @@ class Controller:
     def set_policy(self, policy: Policy, *, observe: bool) -> None:
         """Decide by `policy` from the next step on, or only count what it would decide."""
         self.policy, self.guard.is_observing = policy, observe
-        if self.tiers:  # An observer still fills them, to count what they would have saved.
+        # An observer still fills the tiers, to count what they would have saved.
+        if self.tiers and "observing" not in self.without:
             self.tiers.allow_reads(not observe)
         if self.eviction is None:
             return

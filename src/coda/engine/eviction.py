@@ -4,12 +4,12 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from coda.engine.admission.residency import Residency
+from coda.engine.compat.view import SchedulerView
 from coda.engine.kv.layout import Layout
 from coda.engine.kv.reclaim import BlockReclaim
 from coda.engine.kv.sessions import Sessions
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.settings import Reclaim
 from coda.wire import session_of
 
@@ -40,7 +40,9 @@ class Eviction(Mechanism):
         if reclaim is not Reclaim.LRU:
             self.gpu = BlockReclaim(self._layout.pool, self._sessions, self._layout.windows)
         if self._tiers:
-            self._tiers.dram.follow(self._sessions if reclaim is Reclaim.SESSION_AWARE else None)
+            self._tiers.dram.set_sessions(
+                self._sessions if reclaim is Reclaim.SESSION_AWARE else None
+            )
 
     def on_arrival(self, request: Request) -> None:
         key, hashes, tiers = session_of(request.session_id), request.block_hashes, self._tiers

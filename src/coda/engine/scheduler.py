@@ -1,7 +1,7 @@
 """Coda's hooks in vLLM's scheduler. Allocation, preemption and execution stay vLLM's."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -14,26 +14,29 @@ from vllm.v1.request import Request
 
 from coda.engine.admission.queue import WaitingQueue, with_head
 from coda.engine.admission.state_costs import state_costs
+from coda.engine.compat.view import SchedulerView
 from coda.engine.config import load_profile
 from coda.engine.control import telemetry
 from coda.engine.controller import Controller
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.errors import UserError
 
 
-def create(vllm_config: VllmConfig, **kwargs: Any) -> "CodaScheduler":
-    """The scheduler of a live worker."""
+def create(
+    vllm_config: VllmConfig, without: Collection[str] = (), **kwargs: Any
+) -> "CodaScheduler":
+    """The scheduler of a live worker, `without` the parts that are off."""
     if vllm_config.diffusion_config is not None:
         raise UserError("A diffusion model needs vLLM's own scheduler. Serve it without Coda.")
     profile = load_profile(vllm_config)  # Outside the guard: the user must mend a wrong one.
-    telemetry.install()
+    if "telemetry" not in without:
+        telemetry.install()
 
     def controller(view: SchedulerView) -> Controller:
         if tiers := Tiers.of(view.connector):
             tiers.open(vllm_config, view.kv_cache_manager.kv_cache_config)
         decode = profile.decode if profile else None
-        return Controller(view, tiers, lambda: state_costs(vllm_config), decode)
+        return Controller(view, tiers, lambda: state_costs(vllm_config), decode, without)
 
     kind = CodaAsyncScheduler if vllm_config.scheduler_config.async_scheduling else CodaScheduler
     return kind(controller, lambda: time.time() * 1e3, vllm_config=vllm_config, **kwargs)

@@ -21,7 +21,7 @@ from coda.settings import PRESETS
 from testkit import tiny_architectures
 from tests.engine.live import engine_in_process, forget, run, scheduler_of, token_ids, tokens
 
-pytestmark = pytest.mark.live
+pytestmark = [pytest.mark.live, pytest.mark.needs("hybrid", "disk")]
 MIB = 1 << 20
 FLAGS = "--block-size=32", "--max-model-len=512", f"--kv-cache-memory-bytes={16 * MIB}"
 SMALL_STEPS = "--max-num-batched-tokens=128", "--max-num-seqs=8"
@@ -78,7 +78,12 @@ def test_every_chunk_in_every_tier_equals_fresh_kv(layout, models, second_proces
     (name, *flags), (pool, manager) = LAYOUTS[layout], second_process
     (model, reference), barrier = models[name], manager.Barrier(2)
     other = pool.submit(serve_under_pressure, model, flags, tmp_path, [1, 0], barrier)
-    ours = serve_under_pressure(model, flags, tmp_path, [0, 1], barrier)
+    other.add_done_callback(lambda done: done.exception() and barrier.abort())
+    try:
+        ours = serve_under_pressure(model, flags, tmp_path, [0, 1], barrier)
+    except BaseException:
+        barrier.abort()
+        raise
     verdicts, answers, events = zip(ours, other.result(), strict=True)
     for verdict in verdicts:
         assert not verdict.wrong and not verdict.num_unchecked, verdict
@@ -141,4 +146,4 @@ def test_where_the_order_cannot_be_kept_a_hybrid_model_has_no_tiers(models, coda
         [again] = run(engine, [tokens(130, "own executor")])
         assert scheduler_of(engine).coda.tiers is None
     assert (token_ids([again]), again.num_cached_tokens) == (expected, 0)
-    assert any("tiers are off for this hybrid model" in line for line in coda_log())
+    assert any(line.startswith("Part `dram` is off") for line in coda_log())

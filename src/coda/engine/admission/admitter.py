@@ -9,8 +9,8 @@ from vllm.v1.request import Request
 from coda.engine.admission.frontier import Frontier
 from coda.engine.admission.gates import Gate
 from coda.engine.admission.queue import reorderable_requests
+from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
-from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 
 

@@ -7,9 +7,9 @@ from vllm.v1.request import Request
 
 from coda.costs.state import StateCosts
 from coda.engine.admission.residency import LastSeen, Residency
+from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER, Candidate, Prefix, StateCost
 
 NEVER_FITS = 1 << 40

@@ -8,9 +8,8 @@ then, so a checkpoint that another request adds inside a long one is found late.
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 from math import lcm
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.state import GroupOffloadConfig
 from vllm.v1.request import Request
 
 from coda.engine.admission.residency import LastSeen, Residency, run_end
@@ -260,7 +259,7 @@ def residency_of(layout: Layout, tiers: Tiers | None) -> Residency:
     return HybridResidency(layout, tiers)
 
 
-def _first_chunk(group: GroupOffloadConfig) -> Callable[[int, int], int] | None:
+def _first_chunk(group: Any) -> Callable[[int, int], int] | None:
     def first(position: int, num_tokens: int) -> int:
         end = -(-position // group.tokens_per_chunk)
         return max(0, int(end - group.load_window_size_in_chunks(position)))

@@ -9,8 +9,8 @@ from vllm.v1.request import Request
 from coda.engine.admission.frontier import Frontier
 from coda.engine.admission.queue import reorderable_requests
 from coda.engine.admission.slo_gate import SloGate
+from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
-from coda.engine.view import SchedulerView
 from coda.policy.pausing import choose_pause, first_without_room
 from coda.wire import user_of
 

@@ -6,9 +6,9 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from coda.engine.admission.frontier import Frontier
+from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 from coda.policy.prefetch import PrefetchPass
 

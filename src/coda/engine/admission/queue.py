@@ -7,7 +7,7 @@ from itertools import islice
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue, RequestQueue
 from vllm.v1.request import Request
 
-from coda.engine.view import SchedulerView
+from coda.engine.compat.view import SchedulerView
 from coda.policy.admission import FRONTIER
 
 

@@ -10,8 +10,8 @@ from vllm.v1.request import Request
 from coda.costs.decode import DecodeCosts
 from coda.engine.admission.frontier import Frontier, waited_ms
 from coda.engine.admission.gates import Gate
+from coda.engine.compat.view import SchedulerView
 from coda.engine.kv.sessions import Sessions
-from coda.engine.view import SchedulerView
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
 from coda.policy.paces import Paces

@@ -20,8 +20,8 @@ from math import inf
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
+from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
-from coda.engine.view import SchedulerView
 from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tier_of
 
 MAX_REPORTED = 64

@@ -20,6 +20,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from coda.engine.attention.planner import PLANS, WHOLE, Division, guard
 from coda.engine.attention.selection import geometry_of, planner_for
+from coda.engine.compat.attention_scales import kv_scales
 from coda.errors import UserError
 from coda.kernels.cpu import attention
 from coda.kernels.cpu.cache import FP8, KINDS, quantize, write_kv
@@ -130,7 +131,7 @@ class CpuAttentionImpl(AttentionImpl):
     ) -> None:
         if self.is_fp8:  # vLLM hands over its bytes.
             kv_cache = kv_cache.view(FP8)
-            key, value = quantize(key, layer._k_scale_float), quantize(value, layer._v_scale_float)
+            key, value = map(quantize, (key, value), kv_scales(layer))
         write_kv(kv_cache, key, value, slot_mapping)
 
     def forward(
@@ -149,7 +150,7 @@ class CpuAttentionImpl(AttentionImpl):
             return output.zero_()
         scale = self.scale
         if self.is_fp8:
-            kv_cache, scale = kv_cache.view(FP8), scale * layer._k_scale_float
+            kv_cache, scale = kv_cache.view(FP8), scale * kv_scales(layer)[0]
         for launch in attn_metadata.launches:
             attention.run(
                 launch,
@@ -162,7 +163,7 @@ class CpuAttentionImpl(AttentionImpl):
                 alibi_slopes=self.alibi_slopes,
                 sinks=self.sinks,
             )
-        return output.mul_(layer._v_scale_float) if self.is_fp8 else output
+        return output.mul_(kv_scales(layer)[1]) if self.is_fp8 else output
 
 
 class CpuAttentionBackend(AttentionBackend):

@@ -16,6 +16,7 @@ from coda.engine.attention.planner import Division
 from coda.engine.attention.protocol import MIN_CONTEXT, Clock, Limits, Protocol, RestOfStep
 from coda.engine.attention.report import leading_group
 from coda.engine.attention.selection import leading_layer
+from coda.engine.compat.attention_scales import query_scale
 from coda.engine.log import logger
 from coda.settings import Attention as Plan
 
@@ -94,7 +95,7 @@ class LayerTimer:
         query = torch.randn(shape, dtype=layer.dtype, device=self.device)
         out = torch.empty_like(query)
         if layer.query_quant is not None:
-            query = layer.query_quant(query.flatten(1), layer._q_scale)[0].view(shape)
+            query = layer.query_quant(query.flatten(1), query_scale(layer))[0].view(shape)
 
         def run() -> None:
             for cache in itertools.islice(self.caches, self.layers_per_run):

@@ -1,11 +1,14 @@
 """What attention really does in a worker, for its status and its metrics."""
 
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from coda.settings import Attention
+
+REFRESH_S = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +27,15 @@ class AttentionReports:
     def __init__(self, core: Any) -> None:
         self._core, self._latest = core, AttentionReport()
         self._pending: Future[list[AttentionReport]] | None = None
+        self._refresh_at = time.monotonic() + REFRESH_S
+
+    @property
+    def known(self) -> AttentionReport:
+        """Asks the model's processes at most once every `REFRESH_S`, so snapshots stay cheap."""
+        if time.monotonic() >= self._refresh_at:
+            self._refresh_at = time.monotonic() + REFRESH_S
+            return self.latest()
+        return self._latest
 
     def current(self) -> AttentionReport:
         """Waits for the steps in flight, since a rank answers its calls in order."""

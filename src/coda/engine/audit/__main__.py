@@ -6,10 +6,11 @@ from pathlib import Path
 import msgspec
 from vllm import LLMEngine
 
+from coda.engine import profiler
 from coda.engine.audit import pressure
 from coda.engine.audit.stored_kv import StoredKv
 from coda.engine.kv.shrink import shrink_pool
-from coda.engine.start import additions, launch, profiler
+from coda.engine.start import additions, launch
 
 SESSIONS = 12
 CHUNKS = 12

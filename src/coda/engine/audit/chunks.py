@@ -9,6 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_o
 from vllm.utils.math_utils import round_up
 from vllm.v1.kv_cache_interface import MambaSpec
 
+from coda.engine.compat.offloading import canonical_caches
+
 _BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn}
 _BYTE_TYPES["fp8_e5m2"] = torch.float8_e5m2
 
@@ -34,7 +36,7 @@ def parts_by_group(worker: Any) -> dict[int, list[Part]] | None:
     None if Coda cannot read the layout: layers packed into one block, or KV quantized with scales.
     """
     offloading = get_kv_transfer_group().connector_worker
-    caches, spec, config = offloading._kv_caches, offloading.spec, offloading.kv_cache_config
+    caches, spec, config = canonical_caches(offloading), offloading.spec, offloading.kv_cache_config
     starts = [0 if spec.replicated_layout else worker.rank * spec.cpu_page_size_per_worker]
     for tensor in caches.tensors:
         starts.append(starts[-1] + tensor.page_size_bytes * spec.blocks_per_chunk)

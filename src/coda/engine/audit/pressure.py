@@ -112,7 +112,7 @@ def _step(engine: LLMEngine, rng: random.Random) -> list[Any]:
     pool = scheduler_of(engine).kv_cache_manager.block_pool
     before = [(b.block_id, b.block_hash) for b in pool.free_block_queue.get_all_free_blocks()]
     outputs: list[Any] = engine.step()
-    if rng.random() < 0.75:
+    if rng.random() < 0.75 and "reclaim" not in scheduler_of(engine).coda.without:
         free, idle = pool.free_block_queue.get_all_free_blocks(), set(before)
         pool.deprioritize_blocks([b for b in free if (b.block_id, b.block_hash) not in idle])
     return outputs

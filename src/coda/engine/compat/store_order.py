@@ -25,7 +25,7 @@ def obstacle(vllm_config: Any) -> str | None:
     """Why `install` may have no effect in this engine."""
     if vllm_config.parallel_config.distributed_executor_backend in _EXECUTORS:
         return None
-    return "with your own --distributed-executor-backend, Coda cannot keep their copies in order"
+    return "your own --distributed-executor-backend may store this hybrid model's KV blank"
 
 
 @cache

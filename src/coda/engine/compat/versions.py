@@ -1,5 +1,6 @@
 """Which Coda and which vLLM are installed. Imports neither torch nor vLLM."""
 
+import re
 from functools import cache
 from importlib import metadata
 
@@ -22,8 +23,14 @@ def vllm() -> str:
         ) from None
 
 
+def is_tested() -> bool:
+    """Any build of the release will do, such as `+cu130`."""
+    return vllm().partition("+")[0] == TESTED_VLLM
+
+
 def mismatch() -> str | None:
-    """Why Coda must keep out of the installed vLLM, if it must. Any build of a release will do."""
-    if (installed := vllm()).partition("+")[0] == TESTED_VLLM:
+    """Says so if vLLM is neither the tested release nor one of its patch releases."""
+    series = re.escape(TESTED_VLLM.rpartition(".")[0])
+    if re.fullmatch(rf"{series}\.\d+(\.post\d+)?(\+.*)?", vllm()):
         return None
-    return f"Coda {coda()} is tested with vLLM {TESTED_VLLM}, and {installed} is installed"
+    return f"Coda {coda()} is tested with vLLM {TESTED_VLLM}, and {vllm()} is installed"

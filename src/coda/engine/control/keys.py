@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coda import wire
+from coda.engine.compat import support
 
 
 class KeyCheck:
@@ -27,6 +28,15 @@ class KeyCheck:
 
     def admits(self, scope: Scope) -> bool:
         return not self._key or scope["path"] == "/health" or bears(scope, [self._key])
+
+
+class Bare(KeyCheck):
+    """Stands in for `WorkerFront` where that is off. It tells the gateway so, for its alert."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("path") == wire.SNAPSHOT_PATH and self.admits(scope):
+            return await JSONResponse({"off": list(support.off())}, 404)(scope, receive, send)
+        await super().__call__(scope, receive, send)
 
 
 def bears(scope: Scope, keys: Iterable[str]) -> bool:

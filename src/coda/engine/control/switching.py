@@ -33,6 +33,16 @@ def mode(controller: Controller) -> str:
     return wire.OBSERVING if controller.guard.is_observing else wire.ACTIVE
 
 
+def failed(controller: Controller, attention: AttentionReport | None) -> list[str]:
+    """The parts that an exception has turned off."""
+    parts = {
+        "policies": controller.guard.is_sound,
+        "attention": attention is None or attention.is_sound,
+        "waits": controller.waits_guard.is_sound,
+    }
+    return [part for part, is_sound in parts.items() if not is_sound]
+
+
 def status(controller: Controller, attention: AttentionReport | None = None) -> wire.Status:
     attention = attention or AttentionReport()
     is_active, tiers = mode(controller) == wire.ACTIVE, controller.tiers
@@ -41,11 +51,6 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
     if admission is Admission.FIFO and controller.cache_aware[0]:
         admission = Admission.CACHE_AWARE
     names = "none" if tiers is None else "dram, disk" if tiers.disk else "dram"
-    parts = {
-        "policies": controller.guard.is_sound,
-        "attention": attention.is_sound,
-        "waits": controller.waits_guard.is_sound,
-    }
     return wire.Status(
         coda_version=versions.coda(),
         preset=controller.preset_name,
@@ -61,7 +66,8 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
             "tiers": f"{names} (not read)" if tiers and controller.guard.is_observing else names,
             "layout": controller.layout.description if controller.layout else "unknown",
         },
-        failed=[part for part, is_sound in parts.items() if not is_sound],
+        failed=failed(controller, attention),
+        off=list(controller.without),
         notes=[*_notes(controller, is_active), *attention.notes],
         observed=dict(controller.guard.observed),
     )

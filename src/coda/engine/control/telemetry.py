@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from coda.engine.attention.report import AttentionReports
+from coda.engine.attention.report import AttentionReport, AttentionReports
 from coda.engine.compat import versions
+from coda.engine.compat.patches import patch
 from coda.engine.control import switching
 from coda.engine.controller import Controller
 from coda.engine.tiers.peers import host_id
@@ -50,7 +51,7 @@ class Telemetry:
             host=host,
         )
 
-    def full_snapshot(self) -> Snapshot:
+    def full_snapshot(self, attention: AttentionReport | None = None) -> Snapshot:
         """The snapshot for routing, plus what the dashboard and the metrics show."""
         controller, tiers = self._controller, {}
         with controller.guard:
@@ -60,6 +61,7 @@ class Telemetry:
             coda_version=versions.coda(),
             preset=controller.preset_name,
             mode=switching.mode(controller),
+            off=[*controller.without, *switching.failed(controller, attention)],
             tiers=tiers,
             waits=self._waits(),
             observed=dict(controller.guard.observed),
@@ -129,7 +131,7 @@ def install() -> None:
         return core.coda_attention
 
     def coda_snapshot(core: Any) -> bytes:
-        return msgspec.json.encode(telemetry(core).full_snapshot())
+        return msgspec.json.encode(telemetry(core).full_snapshot(attention(core).known))
 
     def coda_round_ends(core: Any, body: bytes) -> None:
         telemetry(core).end_rounds(msgspec.json.decode(body, type=list[RoundEnd]))
@@ -147,5 +149,5 @@ def install() -> None:
     def coda_switch(core: Any, name: str | None, observe: bool | None) -> bool:
         return switching.switch(core.scheduler.coda, name, observe)
 
-    for method in (coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch):
-        setattr(EngineCore, method.__name__, method)
+    methods = coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch
+    patch(EngineCore, **{method.__name__: method for method in methods})

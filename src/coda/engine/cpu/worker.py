@@ -7,6 +7,7 @@ from vllm import _cpu_ops
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from coda.engine.compat.patches import patch
 from coda.engine.cpu import batch_ops, recurrent_ops, sampling_ops
 
 OPERATORS = {
@@ -28,8 +29,7 @@ OPERATORS = {
 
 class CodaCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for name, operator in OPERATORS.items():
-            setattr(_cpu_ops, name, operator)
-        torch.ops._C.init_cpu_memory_env = lambda numa_nodes: None
-        gdn_attention.cpu_gdn_attention_core = recurrent_ops.gated_delta
+        patch(_cpu_ops, **OPERATORS)
+        patch(torch.ops._C, init_cpu_memory_env=lambda numa_nodes: None)
+        patch(gdn_attention, cpu_gdn_attention_core=recurrent_ops.gated_delta)
         super().__init__(*args, **kwargs)

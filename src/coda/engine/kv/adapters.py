@@ -10,6 +10,8 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.request import Request
 
+from coda.engine.compat.patches import Patches
+
 
 class Adapters:
     """Puts the version of an adapter's files into its requests' block hashes.
@@ -25,7 +27,7 @@ class Adapters:
     def __init__(self) -> None:
         self._loaded: dict[int, tuple[str | None, str]] = {}  # By id: its files, and its version.
         self._by_request: WeakKeyDictionary[Request, str] = WeakKeyDictionary()
-        self._originals: list[tuple[object, str, object]] = []
+        self._patches = Patches()
 
     def version(self, adapter: LoRARequest, *, is_reloading: bool = False) -> str:
         files, known = _files(adapter.lora_path), self._loaded.get(adapter.lora_int_id)
@@ -49,16 +51,11 @@ class Adapters:
                 self.version(lora_request, is_reloading=True)
             return was_added
 
-        for owner, name, ours in (
-            (EngineCore, "add_lora", note_and_add),
-            (kv_cache_utils, "_gen_lora_extra_hash_keys", self._hash_keys),
-        ):
-            self._originals.append((owner, name, getattr(owner, name)))
-            setattr(owner, name, ours)
+        self._patches.set(EngineCore, add_lora=note_and_add)
+        self._patches.set(kv_cache_utils, _gen_lora_extra_hash_keys=self._hash_keys)
 
     def uninstall(self) -> None:
-        while self._originals:
-            setattr(*self._originals.pop())
+        self._patches.undo()
 
     def _hash_keys(self, request: Request) -> list[tuple[str, str, str]]:
         """Called for each block. A request keeps the version that it arrived under."""

@@ -7,19 +7,18 @@ only at one.
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
 from vllm.v1.core.single_type_kv_cache_manager import (
-    DFlashSlidingWindowManager,
     FullAttentionManager,
     MambaManager,
     SingleTypeKVCacheManager,
-    get_kv_cache_kind,
 )
-from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from coda.engine.compat import kv_groups
 
 _MANY_BLOCKS = 1 << 24
 
@@ -40,6 +39,7 @@ class Group:
     """False for scratch, which each request builds anew."""
     max_blocks: int
     """The most blocks that one request holds at a time."""
+    reads_only_the_end: bool = False
 
     @property
     def window(self) -> int:
@@ -50,8 +50,7 @@ class Group:
 
     def first_block(self, position: int, num_tokens: int) -> int:
         """The first block that a request of `num_tokens` tokens needs to resume at `position`."""
-        # This drafter reads only the window before the request's end.
-        end = num_tokens if isinstance(self.manager, DFlashSlidingWindowManager) else position
+        end = num_tokens if self.reads_only_the_end else position
         return max(0, int(self.manager.get_num_skipped_tokens(end))) // self.block_size
 
     def num_blocks(self, position: int, num_tokens: int) -> int:
@@ -63,10 +62,13 @@ class Group:
 
 
 class Layout:
-    def __init__(self, config: VllmConfig, manager: KVCacheManager) -> None:
+    def __init__(
+        self, config: VllmConfig, manager: KVCacheManager, knows_hybrids: bool = True
+    ) -> None:
+        """`knows_hybrids` is false on a vLLM whose hybrid layouts Coda cannot read."""
         coordinator, kv_config = manager.coordinator, manager.kv_cache_config
         pairs = zip(kv_config.kv_cache_groups, coordinator.single_type_managers, strict=True)
-        self.groups = [_group(config, *pair) for pair in pairs]
+        self.groups = [(_group if knows_hybrids else _plain_group)(config, *pair) for pair in pairs]
         self.pool = manager.block_pool
         self.hash_tokens: int = self.pool.hash_block_size
         self.has_partial_hits: bool = coordinator.enable_partial_hash_hits
@@ -83,6 +85,8 @@ class Layout:
         """Why Coda cannot tell what this engine has cached, if it cannot."""
         if not (manager.enable_caching and any(group.is_cached for group in self.groups)):
             self.obstacle = "Prefix caching is off"
+        elif not (knows_hybrids or kv_groups.is_plain(coordinator.single_type_managers)):
+            self.obstacle = "Coda cannot read this model's KV layout on this vLLM"
         elif kv_config.host_group_ids:
             self.obstacle = "HiSparse keeps KV in a pool of its own"
 
@@ -102,15 +106,19 @@ class Layout:
         return " + ".join(f"{n} {kind}" if n > 1 else kind for kind, n in counts.items())
 
 
-def _group(config: VllmConfig, group: KVCacheGroup, manager: SingleTypeKVCacheManager) -> Group:
-    return Group(
-        manager,
-        kind=get_kv_cache_kind(group.manager_config, group.distinct_specs).value.replace("_", " "),
-        suffix=key_suffix(manager.kv_cache_group_id),
-        block_size=manager.block_size,
+def _group(config: VllmConfig, group: object, manager: SingleTypeKVCacheManager) -> Group:
+    kind, is_cached, max_blocks = kv_groups.describe(config, group, manager)
+    return replace(
+        _plain_group(config, group, manager),
+        kind=kind,
         is_dense=isinstance(manager, FullAttentionManager),
-        is_cached=group.prefix_cacheable,
-        max_blocks=manager.max_allocated_blocks_per_request(
-            group.manager_config, group.block_size, group.dcp_sharded, config
-        ),
+        is_cached=is_cached,
+        max_blocks=max_blocks,
+        reads_only_the_end=kv_groups.reads_only_the_end(manager),
     )
+
+
+def _plain_group(config: VllmConfig, group: object, manager: SingleTypeKVCacheManager) -> Group:
+    size, suffix = manager.block_size, key_suffix(manager.kv_cache_group_id)
+    max_blocks = -(-config.model_config.max_model_len // size)
+    return Group(manager, "attention", suffix, size, True, True, max_blocks)

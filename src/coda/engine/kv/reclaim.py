@@ -8,6 +8,7 @@ from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.request import Request
 
+from coda.engine.compat.patches import Patches
 from coda.engine.kv.layout import key_suffix
 from coda.engine.kv.sessions import Sessions
 from coda.policy.reclaim import Session
@@ -28,17 +29,18 @@ class BlockReclaim:
         self._pool, self._sessions, self._windows = pool, sessions, windows or {}
         self.ownership = sessions.track(windows)
         self._find = pool.cached_block_hash_to_block.get_one_block
-        self._allocate, pool.get_new_blocks = pool.get_new_blocks, self._get_new_blocks
+        self._allocate, self._patches = pool.get_new_blocks, Patches()
+        self._cache, self._cache_part = pool.cache_full_blocks, pool.cache_partial_block
+        self._patches.set(pool, get_new_blocks=self._get_new_blocks)
         if windows:
-            self._cache, pool.cache_full_blocks = pool.cache_full_blocks, self._cache_full_blocks
-            self._cache_part, pool.cache_partial_block = pool.cache_partial_block, self._cache_tail
+            self._patches.set(
+                pool,
+                cache_full_blocks=self._cache_full_blocks,
+                cache_partial_block=self._cache_tail,
+            )
 
     def close(self) -> None:
-        """Give the pool its own methods back."""
-        self._pool.get_new_blocks = self._allocate
-        if self._windows:
-            self._pool.cache_full_blocks = self._cache
-            self._pool.cache_partial_block = self._cache_part
+        self._patches.undo()
 
     def claim(self, session: Session, groups: Sequence[Sequence[KVCacheBlock]]) -> None:
         """Note the blocks of a request that is about to free them."""

@@ -1,1 +1,1 @@
-"""Starting vLLM with Coda: flags, model defaults and profiling."""
+"""Starting vLLM with Coda: its flags, its environment and the defaults for a model."""

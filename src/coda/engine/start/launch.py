@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from coda import wire
 from coda.engine import plugins
+from coda.engine.compat import support
 from coda.engine.log import logger
 from coda.engine.start import additions, models, own_flags
 from coda.engine.start.additions import TierSizes
@@ -31,7 +32,8 @@ def serve(
     args = arguments(model, flags, settings, tiers, default_model)
     _log_default_host(own_flags.read(flags))
     if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
-        disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if tiers.disk else ""
+        has_disk = tiers.disk and "disk" not in support.off()
+        disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if has_disk else ""
         logger.info("KV is also kept in %s of DRAM%s.", format_size(tiers.dram_bytes), disk)
     elif not (tiers.dram_bytes or args.kv_transfer_config or args.kv_offloading_size):
         logger.info("There is no DRAM tier: KV that leaves the GPU is recomputed. See --dram.")
@@ -56,8 +58,7 @@ def become_stock(model: str | None, flags: Sequence[str]) -> NoReturn:
     command += [] if "host" in own else [f"--host={LOOPBACK}"]
     if "max_model_len" not in own and plugins.NVIDIA_DEVICE.exists():
         command.append(f"--max-model-len={LONGEST_THAT_FITS}")
-    if os.environ.get(wire.WORKER_KEY_VARIABLE):
-        command.append(f"--middleware={additions.FRONT}")
+    command.append(f"--middleware={additions.FRONT}")
     for name, value in _parsers(model or "", own).items():
         command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -100,6 +101,8 @@ def arguments(
             settings, policy=settings.policy.override(cache_aware_threshold=threshold)
         )
 
+    if "dram" in support.off():
+        tiers = replace(tiers, dram_bytes=0)
     added = additions.additions(own | vars(args), settings, tiers)
     if args.max_model_len is None and not current_platform.is_cpu():
         args.max_model_len = LONGEST_THAT_FITS

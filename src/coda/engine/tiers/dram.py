@@ -6,25 +6,26 @@ from vllm.v1.kv_offload.base import ReqContext
 from vllm.v1.kv_offload.cpu.policies.base import ChunkStatus
 from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 
+from coda.engine.compat import offloading
 from coda.engine.kv.sessions import Sessions
 from coda.engine.tiers.peers import SlotTable
 from coda.policy.reclaim import Ownership
 
 
 class DramOrder(LRUCachePolicy):
-    """vLLM's LRU, until `follow` is called. Relies on the parent's index of evictable chunks."""
+    """vLLM's LRU, until `set_sessions` is called. Relies on the parent's index of evictable chunks."""
 
     slots: SlotTable | None = None
     windows: Mapping[bytes, int] | None = None
     """The chunks in one checkpoint, by the suffix of each sparse group."""
-    _followed: tuple[Sessions, Ownership] | None = None
+    _by_session: tuple[Sessions, Ownership] | None = None
 
     def has_room(self) -> bool:
         """False while transfers pin every chunk."""
-        return bool(self._evictable) or len(self.chunks) < self.cache_capacity
+        return bool(offloading.evictable(self)) or len(self.chunks) < self.cache_capacity
 
-    def follow(self, sessions: Sessions | None) -> None:
-        self._followed = None if sessions is None else (sessions, sessions.track(self.windows))
+    def set_sessions(self, sessions: Sessions | None) -> None:
+        self._by_session = None if sessions is None else (sessions, sessions.track(self.windows))
 
     def on_request_access(self, keys: Iterable[bytes], req_context: ReqContext) -> None:
         keys = list(keys)
@@ -48,9 +49,9 @@ class DramOrder(LRUCachePolicy):
     def clear(self) -> None:
         if self.slots is not None:
             self.slots.withdraw(slice(None))
-        if self._followed:
-            with self._followed[0].guard:
-                self._followed[1].clear()
+        if self._by_session:
+            with self._by_session[0].guard:
+                self._by_session[1].clear()
         super().clear()
 
     def evict(self, n: int, protected: set[bytes]) -> list[tuple[bytes, ChunkStatus]] | None:
@@ -65,25 +66,26 @@ class DramOrder(LRUCachePolicy):
         return by_lru
 
     def _choose(self, n: int, protected: set[bytes]) -> list[bytes] | None:
-        if self._followed is None or not self._followed[0].guard.is_sound:
+        if self._by_session is None or not self._by_session[0].guard.is_sound:
             return None
-        sessions, ownership = self._followed
+        sessions, ownership = self._by_session
         with sessions.guard:
+            evictable = offloading.evictable(self)
             victims, spared = ownership.choose(
                 n,
-                lru=(key for _, key in self._iter_evictable() if key not in protected),
-                evictable=lambda key: key in self._evictable and key not in protected,
+                lru=(key for key in offloading.evictable_in_order(self) if key not in protected),
+                evictable=lambda key: key in evictable and key not in protected,
                 now_ms=sessions.now_ms(),
                 running_are_pinned=False,
             )
             if len(victims) == n:
-                self._update_recency(spared)
+                offloading.mark_used(self, spared)
                 return victims
         return None
 
     def _claim(self, keys: list[bytes], req_context: ReqContext) -> None:
-        if self._followed and self._followed[0].guard.is_sound:
-            sessions, ownership = self._followed
+        if self._by_session and self._by_session[0].guard.is_sound:
+            sessions, ownership = self._by_session
             with sessions.guard:
                 if session := sessions.of(req_context.req_id):
                     ownership.claim(session, keys)
@@ -91,6 +93,6 @@ class DramOrder(LRUCachePolicy):
     def _forget(self, key: bytes, chunk: ChunkStatus) -> None:
         if self.slots is not None:
             self.slots.withdraw(chunk.chunk_id)
-        if self._followed and self._followed[0].guard.is_sound:
-            with self._followed[0].guard:
-                self._followed[1].forget(key)
+        if self._by_session and self._by_session[0].guard.is_sound:
+            with self._by_session[0].guard:
+                self._by_session[1].forget(key)

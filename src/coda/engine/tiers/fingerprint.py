@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import KVCacheConfig, MambaSpec
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from coda.engine.compat import store_order
+from coda.engine.compat import kv_groups, store_order
 from coda.engine.config import HUB_SNAPSHOT, model_identity
 
 
@@ -42,8 +42,7 @@ def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None 
         "adapters": config.lora_config and str(config.lora_config.lora_dtype),
     }
     if kv is not None and kv.has_mamba_layers:
-        specs = [spec for group in kv.kv_cache_groups for spec in group.distinct_specs]
-        facts["states"] = [(s.shapes, s.dtypes) for s in specs if isinstance(s, MambaSpec)]
+        facts["states"] = kv_groups.state_specs(kv)
     if kv is not None and store_order.is_needed(kv):
         # Workers without this mend stored blank chunks for these models, with valid checksums.
         facts["stores"] = "flushed before blocks are reused"

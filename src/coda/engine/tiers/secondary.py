@@ -17,10 +17,10 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.tiering.base import (
     JobResult,
     SecondaryTierManager,
-    SecondaryTierRequestContext,
     TransferJob,
 )
 
+from coda.engine.compat.offloading import tier_request_context
 from coda.engine.tiers.copier import Batch, Copier, ThreadCopier
 
 READ_THREADS = 4
@@ -81,9 +81,9 @@ class _LowerTier(SecondaryTierManager):
     def is_declined(self, request_id: str) -> bool:
         return self._requests[request_id].declined
 
-    def on_new_request(self, req_context: ReqContext) -> SecondaryTierRequestContext:
+    def on_new_request(self, req_context: ReqContext) -> Any:
         self._requests[req_context.req_id] = _RequestState()
-        return SecondaryTierRequestContext(receives_stores=False)
+        return tier_request_context(receives_stores=False)
 
     def on_request_finished(self, req_context: ReqContext) -> None:
         self._requests.pop(req_context.req_id, None)
@@ -160,7 +160,7 @@ class PeerTier(_LowerTier):
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
         return super().lookup(key, req_context) if self.holds(key) else LookupResult.MISS
 
-    def on_new_request(self, req_context: ReqContext) -> SecondaryTierRequestContext:
+    def on_new_request(self, req_context: ReqContext) -> Any:
         self._is_fresh = False
         return super().on_new_request(req_context)
 
@@ -189,10 +189,10 @@ class DiskTier(_LowerTier):
         if keys:
             self.writer.call(self.store.evict_first, keys)
 
-    def on_new_request(self, req_context: ReqContext) -> SecondaryTierRequestContext:
+    def on_new_request(self, req_context: ReqContext) -> Any:
         """Ask for all of a request's chunks, to refresh those that are there and mend gaps."""
         super().on_new_request(req_context)
-        return SecondaryTierRequestContext(policy=OffloadPolicy.REQUEST_LEVEL)
+        return tier_request_context(policy=OffloadPolicy.REQUEST_LEVEL)
 
     def submit_store(self, job: TransferJob) -> None:
         context = job.req_context

@@ -8,9 +8,8 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.kv_offload.base import make_offload_key
-from vllm.v1.kv_offload.config import OffloadAccessMode
 
-from coda.engine.compat import cascades
+from coda.engine.compat import cascades, offloading
 from coda.engine.kv.adapters import Adapters
 from coda.engine.kv.layout import key_suffix
 from coda.engine.tiers.disk import DiskStore
@@ -24,17 +23,13 @@ ANY_LENGTH = 1 << 30
 
 
 class Tiers:
-    """Relies on the tiering manager's `_policy` and `_mmap_region`, and on the connector's
-    `_chunks_being_loaded`. Only the scheduler's thread enters the manager, so probes take no lock.
-    """
-
     def __init__(self, connector: OffloadingConnector) -> None:
         self._offloading = connector.scheduler
         manager = self._offloading.manager
-        cascades.flush_only_when_pending(manager)
-        self.dram: DramOrder = manager.primary_tier._policy
-        self._region = manager.primary_tier._mmap_region
-        tiers = manager.secondary_tiers
+        self.dram: DramOrder = offloading.dram_policy(manager)
+        self._region = offloading.dram_region(manager)
+        if tiers := manager.secondary_tiers:
+            cascades.flush_only_when_pending(manager)
         self.peers = next((tier for tier in tiers if isinstance(tier, PeerTier)), None)
         self.disk = next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
         self._files: DiskStore | None = None
@@ -64,11 +59,10 @@ class Tiers:
     @classmethod
     def of(cls, connector: object) -> "Tiers | None":
         """None without a connector, or with one of the user's own."""
-        if isinstance(connector, OffloadingConnector):
-            primary = getattr(connector.scheduler.manager, "primary_tier", None)
-            if isinstance(getattr(primary, "_policy", None), DramOrder):
-                return cls(connector)
-        return None
+        if not isinstance(connector, OffloadingConnector):
+            return None
+        is_ours = isinstance(offloading.dram_policy(connector.scheduler.manager), DramOrder)
+        return cls(connector) if is_ours else None
 
     def open(self, config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
         groups = [(g.group_idx, g.tokens_per_block, g.tokens_per_chunk) for g in self.groups]
@@ -88,8 +82,7 @@ class Tiers:
             )
 
     def allow_reads(self, is_allowed: bool) -> None:
-        mode = OffloadAccessMode.READWRITE if is_allowed else OffloadAccessMode.WRITE
-        self._offloading.access_mode = mode
+        offloading.allow_reads(self._offloading, is_allowed)
 
     def close(self) -> None:
         if self.dram.slots is not None:
@@ -132,7 +125,7 @@ class Tiers:
 
     @property
     def queued_restore_bytes(self) -> int:
-        return len(self._offloading._chunks_being_loaded or ()) * self.chunk_bytes
+        return offloading.num_chunks_being_restored(self._offloading) * self.chunk_bytes
 
     @property
     def queued_load_bytes(self) -> int:

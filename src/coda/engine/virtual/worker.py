@@ -16,11 +16,11 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from coda.costs.setup import Setup
+from coda.engine.compat.view import SchedulerView
 from coda.engine.control.telemetry import Telemetry
 from coda.engine.controller import Controller
 from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
 from coda.engine.tiers.stack import Tiers
-from coda.engine.view import SchedulerView
 from coda.engine.virtual.clock import Link
 from coda.engine.virtual.config import engine_config
 from coda.engine.virtual.steps import StepTimer

@@ -29,6 +29,7 @@ _PREFIX = "coda_gateway_"
 _WAIT_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
 """Each is one of `TTFT_BOUNDS_S`."""
+_MAX_PARTS = 32
 _MAX_LABEL_CHARS = 64
 # Prometheus may not reach the workers, so these metrics of theirs are passed on.
 _WORKER_LINES = re.compile(
@@ -153,6 +154,7 @@ class Metrics(Collector):
     def _worker_reports(self) -> Iterable[Metric]:
         """From snapshots, which stock vLLM does not offer."""
         info = _gauge("worker_info", "Always 1.", "worker", "preset", "mode", "version")
+        off = _gauge("worker_part_off", "1 for each part of Coda that is off.", "worker", "part")
         queue = _gauge("worker_waiting_requests", "Requests not yet running.", "worker")
         used = _gauge("worker_tier_used_bytes", "KV held in a tier.", "worker", "tier")
         capacity = _gauge("worker_tier_capacity_bytes", "The size of a tier.", "worker", "tier")
@@ -161,6 +163,8 @@ class Metrics(Collector):
         )
         for worker in self._placement.workers:
             url, snapshot = worker.link.url, worker.snapshot
+            for part in {name[:_MAX_LABEL_CHARS] for name in worker.parts_off[:_MAX_PARTS]}:
+                off.add_metric([url, part], 1)
             if snapshot is None:
                 info.add_metric([url, "", "", ""], 1)
                 continue
@@ -173,7 +177,7 @@ class Metrics(Collector):
                     capacity.add_metric([url, tier], usage.capacity_bytes)
             for cause, seconds in self._scores.of(worker).waited_s.items():
                 waited.add_metric([url, cause], seconds)
-        return info, queue, used, capacity, waited
+        return info, off, queue, used, capacity, waited
 
     def _merge_workers(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}

@@ -36,6 +36,13 @@ class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
+def _parts_off(body: bytes) -> list[str]:
+    try:
+        return msgspec.json.decode(body, type=wire.NoSnapshot).off
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return []
+
+
 class Monitor:
     """Watches one worker. Nothing here waits on another worker, and no request waits on this."""
 
@@ -181,6 +188,7 @@ class Monitor:
         try:
             status, body = await self._link.fetch(wire.SNAPSHOT_PATH, self._timing.stall_timeout_s)
             if status != 200:
+                worker.parts_off = _parts_off(body) if status == 404 else worker.parts_off
                 raise ValueError(f"HTTP {status}")
             snapshot = _decode_snapshot(body)
             if snapshot.version != wire.WIRE_VERSION:
@@ -198,7 +206,7 @@ class Monitor:
                     problem,
                 )
             return status >= 500
-        self._snapshot_problem = None
+        self._snapshot_problem, worker.parts_off = None, snapshot.off
         self._placement.end_poll(worker, poll, snapshot)
         self._observers.notify("snapshot_taken", worker, snapshot)
         return True

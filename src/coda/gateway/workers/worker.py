@@ -29,6 +29,8 @@ class Worker(WorkerState):
         self.num_outputs = 0
         """Grows with every piece of a generated answer."""
         self.num_ejections = 0
+        self.parts_off: list[str] = []
+        """The parts of Coda that it last reported as off."""
         self.needs_trial_request = False
         """It failed while `/health` passed, so it must generate a token to return to service."""
         self.round_ends: dict[str, wire.RoundEnd] = {}

@@ -1,0 +1,38 @@
+"""On a vLLM that Coda was not tested with, turns on the parts that the doctor has seen work."""
+
+from coda.doctor import stored_kv
+from coda.doctor.report import Findings, Result
+from coda.engine.compat import support
+from coda.engine.compat.parts import PARTS
+
+_OWN_CHECKS = {
+    "dram": ("reuse from DRAM", stored_kv.NAME),
+    "disk": ("reuse from disk",),
+    "telemetry": ("snapshots", "switch"),
+}
+"""These fail one part. Any other failure may be any part's fault, so it vouches for nothing."""
+
+
+def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
+    """A part that this run did not exercise keeps the verdict of an earlier run."""
+    report = findings.report
+    passed = {check.name for check in report.checks if check.result is Result.OK}
+    failed = {c.name.partition(" (")[0] for c in report.checks if c.result is Result.FAILED}
+    layout = report.active.get("layout", "")
+    is_exercised = {
+        **{part: passed.issuperset(names) for part, names in _OWN_CHECKS.items()},
+        "hybrid": " + " in layout and stored_kv.NAME in passed,
+        "attention": has_gpu and " steps" in report.active.get("attention", ""),
+        "lora": False,  # No check loads an adapter.
+    }
+    parts = {part for part in tried if is_exercised.get(part, True)} | support.vouched()
+    parts -= {part for part, names in _OWN_CHECKS.items() if failed.intersection(names)}
+    if failed.difference(*_OWN_CHECKS.values()):
+        parts = set()
+    off = support.with_dependents(dict.fromkeys(PARTS, ()), trusted=parts & tried)
+    report.vouched = [part for part in PARTS if part not in off]
+    support.vouch(report.vouched)
+    findings.note(
+        f"Vouched for {', '.join(report.vouched) or 'no part'}, in {support.voucher_path()}. "
+        "Workers that start with this file run those parts; delete it to undo."
+    )

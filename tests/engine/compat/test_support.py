@@ -1,0 +1,73 @@
+"""What runs on which release of vLLM."""
+
+import pytest
+
+from coda.doctor import stored_kv, vouching
+from coda.doctor.report import Findings
+from coda.engine.compat import support, versions
+from coda.engine.compat.parts import PARTS
+
+LIVE_CHECKS = "mixed-length batch", "reuse from DRAM", "reuse from disk", "snapshots", "switch"
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """`install(version, part=fault)` stands for a release in which those parts lack a seam."""
+    monkeypatch.setenv("CODA_HOME", str(tmp_path))
+
+    def install(version, **faults):
+        monkeypatch.setattr(versions, "vllm", lambda: version)
+        found = {part: [faults[part]] if part in faults else [] for part in PARTS}
+        monkeypatch.setattr(support, "_faults", lambda: found)
+
+    return install
+
+
+def doctor(*failed, layout="full attention"):
+    findings = Findings(lambda check: None)
+    findings.report.active = {"layout": layout, "attention": "vLLM's own"}
+    for name in (*LIVE_CHECKS, stored_kv.NAME):
+        findings.add(name, name not in failed)
+    vouching.vouch(findings, set(PARTS), has_gpu=True)
+    return set(support.off())
+
+
+@pytest.mark.parametrize("version", ["0.35.0", "0.35.0+cu130", "0.35.2", "0.35.1.post1+cu130"])
+def test_every_part_runs_on_the_tested_release_and_its_patch_releases(install, version):
+    install(version)
+    assert (support.off(), support.refusal()) == ({}, None)
+
+
+@pytest.mark.parametrize("version", ["0.36.0", "0.350.0", "0.35.1rc1", "0.35.1.dev7+g12ab"])
+def test_no_part_runs_on_another_release_until_the_doctor_vouches(install, version):
+    install(version)
+    assert support.off().keys() == PARTS.keys() and "coda doctor" in support.refusal()
+    assert doctor() == {"hybrid", "lora", "attention"}
+    install("0.37.0")
+    assert support.off().keys() == PARTS.keys()
+
+
+@pytest.mark.parametrize(
+    ("part", "with_it"),
+    [("reclaim", set()), ("admission", {"pauses"}), ("disk", {"prefetch"})],
+)
+def test_a_missing_seam_turns_off_its_part_and_only_those_that_need_it(install, part, with_it):
+    install("0.35.1", **{part: "X has no y"})
+    assert support.off().keys() == {part, *with_it}
+    assert support.off()[part] == "in vLLM 0.35.1, X has no y"
+
+
+def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install):
+    install("0.36.0")
+    assert doctor(layout="2 mamba + full attention") == doctor() == {"lora", "attention"}
+    assert doctor("reuse from disk") == {"lora", "attention", "disk", "prefetch"}
+    assert {"dram", "hybrid", "pauses"} < doctor(stored_kv.NAME) < PARTS.keys()
+    assert doctor("mixed-length batch") == PARTS.keys()
+
+
+@pytest.mark.parametrize("text", [b"", b"\xff", b"[1]", b'{"version": 2, "parts": ["scheduler"]}'])
+def test_a_voucher_that_cannot_be_read_vouches_for_nothing(install, text):
+    install("0.36.0")
+    doctor()
+    support.voucher_path().write_bytes(text)
+    assert support.refusal()
