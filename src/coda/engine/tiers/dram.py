@@ -13,7 +13,7 @@ from coda.policy.reclaim import Ownership
 
 
 class DramOrder(LRUCachePolicy):
-    """vLLM's LRU, until `set_sessions` is called. Relies on the parent's index of evictable chunks."""
+    """vLLM's LRU, until `set_sessions` is called. From then on it evicts by session."""
 
     slots: SlotTable | None = None
     windows: Mapping[bytes, int] | None = None
