@@ -19,6 +19,7 @@ from tests.gateway.mocks import (
     Seen,
     conversation,
     drop_connection,
+    finishing_on,
     hang,
     hang_mid_stream,
     rig_of,
@@ -224,3 +225,47 @@ async def test_drain_ends_an_overdue_stream_with_an_error_event(path):
         assert time.monotonic() - started >= 0.2
         data = json.loads(re.findall(rb"data: (\{.*)", await rest)[-1])
     assert "shutdown" in (data["response"] if path == RESPONSES else data)["error"]["message"]
+
+
+@pytest.mark.parametrize("drops_a_probe", [False, True])
+async def test_pause_of_the_whole_host_costs_a_healthy_worker_no_request(drops_a_probe):
+    """The mocks share the gateway's event loop, so `time.sleep` suspends them all together."""
+
+    class Resuming(MockWorker):
+        is_dropping = False
+
+        async def _handle(self, request):
+            if request.path == "/health" and self.is_dropping:
+                self.is_dropping = False
+                request.transport.abort()  # As uvicorn does when its keep-alive time has run out.
+            return await super()._handle(request)
+
+    finish = asyncio.Event()
+    worker = Resuming({"progress": 7}, finishing_on(finish))
+    stall_timeout_s = 60 if drops_a_probe else 1
+    async with rig_of(
+        [worker], timing={"health_timeout_s": 1, "stall_timeout_s": stall_timeout_s}
+    ) as rig:
+        response = await rig.post(CHAT, conversation(CHAT, stream=True))
+        await asyncio.sleep(0.2)
+        worker.is_dropping = drops_a_probe
+        time.sleep(1.1)
+        await asyncio.sleep(0.2)
+        finish.set()
+        assert b"error" not in await response.read()
+
+
+async def test_restarted_worker_is_not_blamed_for_the_requests_that_its_crash_moved():
+    finish = asyncio.Event()
+    crashing, well = MockWorker(script=stay_queued), MockWorker(script=finishing_on(finish))
+    async with rig_of([crashing, well]) as rig:
+        rig.gateway.pool.drain(well.url)
+        moved = [await rig.post(CHAT, conversation(CHAT, stream=True)) for _ in range(6)]
+        rig.gateway.pool.undrain(well.url)
+        await crashing.kill()
+        await until(lambda: well.num_open == 6 and rig.available == [False, True])
+        await crashing.start()
+        await until(lambda: all(rig.available))
+        finish.set()
+        assert all([b"Done." in await response.read() for response in moved])
+        assert all(rig.available)

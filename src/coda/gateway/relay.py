@@ -84,7 +84,7 @@ class Relay:
         call, shared = self._call, self._shared
         among = [call.pinned] if call.pinned else call.model.workers
         failure = ApiError(503, "No worker is ready. Retry shortly.")
-        suspect: Worker | None = None
+        suspect: tuple[Worker, int] | None = None
         tried: list[Worker] = []
         num_failed = 0
         while num_failed < MAX_FAILED_WORKERS:
@@ -95,6 +95,7 @@ class Relay:
                 shared.metrics.retries.inc()
             tried.append(worker)
             attempt = self._new_attempt(worker, ticket)
+            num_ejections = worker.num_ejections
             served = True  # Also if the client leaves: the worker has begun on the prompt.
             try:
                 response = await attempt.run()
@@ -109,14 +110,15 @@ class Relay:
                 is_busy = failure.status in _BUSY_STATUSES
                 if not attempt.can_retry or (failure.status < 500 and not is_busy):
                     break
-                suspect = None if is_busy else worker
+                suspect = None if is_busy else (worker, num_ejections)
                 num_failed += not is_busy
             else:
                 if ticket:
                     self._remember_response(ticket)
                     worker.num_failures = 0
-                    if suspect:
-                        suspect.count_failure()
+                    # One that has left service since then may be back, with the cause mended.
+                    if suspect and suspect[0].num_ejections == suspect[1]:
+                        suspect[0].count_failure()
                 return response
             finally:
                 if ticket:

@@ -63,7 +63,8 @@ class Monitor:
         self._placement, self._timing = placement, timing
         self._probe_connection: Connection | None = None
         self._drops_idle_connections = False
-        self._healthy_at = time.monotonic()
+        self._clock_s = 0.0
+        """Time counted in ticks, so that a pause of this host counts against no worker."""
         self._num_probes = 0
         self._progress: object = None
         """The worker's progress counters, from a snapshot or `/metrics`. Only changes matter."""
@@ -72,6 +73,7 @@ class Monitor:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_time())
                 tasks.create_task(self._watch_health())
                 tasks.create_task(self._watch_snapshots())
                 tasks.create_task(self._watch_progress())
@@ -80,13 +82,18 @@ class Monitor:
             if self._probe_connection:
                 self._probe_connection.abort()
 
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(self._timing.probe_interval_s)
+            self._clock_s += self._timing.probe_interval_s
+
     async def _watch_health(self) -> None:
         worker = self._worker
-        num_outputs = 0
+        num_outputs, healthy_at = 0, self._clock_s
         while True:
             try:
                 await self._probe()
-                self._healthy_at = time.monotonic()
+                healthy_at = self._clock_s
                 await self._list_models()
                 if not worker.needs_trial_request:
                     worker.admit()
@@ -94,8 +101,8 @@ class Monitor:
                 worker.eject(str(fault))
                 # A worker that is shutting down may still finish the streams that it has.
                 if worker.num_outputs != num_outputs:
-                    self._healthy_at = time.monotonic()
-                elif time.monotonic() - self._healthy_at >= self._timing.health_timeout_s:
+                    healthy_at = self._clock_s
+                elif self._clock_s - healthy_at >= self._timing.health_timeout_s:
                     worker.abort_requests("stopped answering")
             num_outputs = worker.num_outputs
             self._num_probes += 1
@@ -214,23 +221,23 @@ class Monitor:
     async def _watch_progress(self) -> None:
         worker, timing = self._worker, self._timing
         seen: object = None
-        since = time.monotonic()
+        since = self._clock_s
         while True:
             await asyncio.sleep(timing.probe_interval_s)
             if worker.needs_trial_request:
                 worker.needs_trial_request = not await self._answers_trial_request()
             if worker.snapshot:
                 self._progress = worker.snapshot.boot_id, worker.snapshot.progress
-            elif time.monotonic() - since > timing.stall_timeout_s / 4:
+            elif self._clock_s - since > timing.stall_timeout_s / 4:
                 self._progress = await self._read_metrics()
             # A request that waits for its own client to read says nothing about the worker.
             is_awaited = worker.tickets and any(c.waiter for c in worker.connections)
             evidence = worker.num_outputs, self._progress
             if evidence != seen or not is_awaited:
-                seen, since = evidence, time.monotonic()
+                seen, since = evidence, self._clock_s
                 continue
             limit_s = timing.stall_timeout_s * (1 if self._progress else NO_METRICS_STALL_FACTOR)
-            if time.monotonic() - since >= limit_s:
+            if self._clock_s - since >= limit_s:
                 fault = f"made no progress for {limit_s:g} s"
                 worker.needs_trial_request = True
                 worker.eject(fault)
