@@ -6,6 +6,7 @@ import socket
 import ssl
 
 import aiohttp
+import psutil
 import pytest
 from aiohttp import web
 from yarl import URL
@@ -132,3 +133,36 @@ async def test_client_without_a_key_that_reads_no_refusal_takes_nobodys_place():
             sock.sendall(b"GET /v1/models HTTP/1.1\r\nHost: x\r\n\r\n" * 100)
             await asyncio.sleep(0.2)
             assert (await rig.post(headers={"x-api-key": "ann"})).status == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_client_that_closes_its_half_and_reads_nothing_leaves_no_connection(stream):
+    """Some of these answers fill the kernel's buffers, yet are too short to make a write wait."""
+    sizes = iter(range(128 * 1024, 1024 * 1024, 32 * 1024))
+
+    async def script(seen):
+        turn = Turn("x" * next(sizes))
+        if not stream:
+            return await seen.answer(turn)
+        await seen.stream(*turn.through_first_token(CHAT))
+        await hang(seen)
+
+    def half_closed():
+        connections = psutil.Process().net_connections()
+        return [c for c in connections if c.laddr.port == port and c.status == "CLOSE_WAIT"]
+
+    timing = {"client_timeout_s": 1, "heartbeat_s": 0.1}
+    async with rig_of([MockWorker(script=script)], timing=timing) as rig:
+        port = URL(rig.url).port
+        writers = [
+            writer for _, writer in await asyncio.gather(*(send(rig, stream) for _ in range(28)))
+        ]
+        await asyncio.sleep(0.2)
+        for writer in writers:
+            writer.write_eof()
+        await until(lambda: rig.gateway.metrics.num_open == 0)
+        await asyncio.sleep(0.1)
+        left = half_closed()
+        for writer in writers:
+            writer.transport.abort()
+        assert not left

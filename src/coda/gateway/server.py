@@ -111,6 +111,7 @@ class Gateway:
             await client.wait_until_sent()
             return response
         except ConnectionError:
+            client.disconnect()  # A mere close would wait for the client to read what is buffered.
             raise asyncio.CancelledError from None
         finally:
             memory.resize(0)

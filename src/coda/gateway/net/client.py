@@ -83,7 +83,7 @@ class Client:
         """The kernel is asked too: under TLS, the transport does not count what it encrypted."""
         transport = self.request.transport
         if transport is None or transport.is_closing():
-            return False
+            return transport is not None and transport.get_write_buffer_size() > 0
         sock = transport.get_extra_info("socket")
         if sock is None or sock.fileno() < 0:
             return False
