@@ -1,6 +1,7 @@
 """Real processes that compute, sleep or are stopped, while an answer from them is awaited."""
 
 import asyncio
+import os
 import subprocess
 import sys
 
@@ -51,3 +52,11 @@ async def test_processes_that_cannot_be_seen_are_never_called_idle(start):
 async def test_a_late_answer_ends_the_watch(start):
     answer = asyncio.create_task(asyncio.sleep(0.2))
     assert await liveness.watch(answer, [start(COMPUTE)], 60) is None
+
+
+async def test_a_process_that_is_starved_of_cpu_time_is_not_called_idle(start):
+    starved, core = start(COMPUTE), {min(os.sched_getaffinity(0))}
+    for pid in (starved, start(COMPUTE)):
+        os.sched_setaffinity(pid, core)
+    os.sched_setscheduler(starved, os.SCHED_IDLE, os.sched_param(0))
+    assert await liveness.watch(asyncio.Future(), [starved], 1.5) == "has not answered for 1.5 s"

@@ -7,9 +7,8 @@ import secrets
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -122,7 +121,7 @@ def serve(
         admin_environment={ADMIN_KEY_VARIABLE: config.admin_key} if config.admin_key else {},
         port=listener.getsockname()[1],
         verbose=verbose,
-        say=logger.info if is_json else partial(print, file=sys.stderr, flush=True),
+        say=logger.info if is_json else say_on_stderr,
     )
 
     def on_ready(gateway: "Gateway") -> None:
@@ -230,3 +229,8 @@ def _announce(gateway: "Gateway") -> None:
         f"To connect an agent: coda connect claude --url {url}   (or codex, opencode)",
         flush=True,
     )
+
+
+def say_on_stderr(line: str) -> None:
+    with suppress(OSError):  # A full disk or a closed pipe must not end the workers' supervision.
+        print(line, file=sys.stderr, flush=True)

@@ -1,10 +1,12 @@
 """Workers as child processes on this host: started, watched, restarted and stopped."""
 
 import asyncio
+import math
 import os
 import re
 import signal
 import socket
+import subprocess
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -66,33 +68,24 @@ class LocalWorker:
         self._recent_lines: deque[str] = deque(maxlen=1000)
 
     async def start(self) -> None:
-        """Start the worker and wait until it serves. If it exits first, raise a `UserError`."""
-        cores = self._share.cores
+        """Start the worker and wait until it serves. If it fails first, raise a `UserError`."""
         self._recent_lines.clear()
-        self._process = await asyncio.create_subprocess_exec(
-            *self._command,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-            env={
-                "VLLM_HOST_IP": "127.0.0.1",
-                **os.environ,
-                **self._share.environment,
-                WORKER_KEY_VARIABLE: self._key,
-                SUPERVISED_VARIABLE: "1",
-                "PYTHONUNBUFFERED": "1",
-            },
-            start_new_session=True,  # Ctrl-C must reach only the supervisor, which drains first.
-            preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
-        )
-        self._reader = asyncio.create_task(self._copy_log(self._process))
-        while self._process.returncode is None:
-            if await self._ask_health() == 200:
-                return
-            await asyncio.sleep(0.2)
-        status = self._process.returncode
-        await self.stop()
-        raise UserError(f"{failure_cause(self._recent_lines, status)}\nLog: {self.log_path}")
+        try:
+            self._process = process = await self._spawn()
+        except (OSError, subprocess.SubprocessError) as error:
+            raise UserError(f"The worker's process could not be started: {error}") from None
+        self._reader = asyncio.create_task(self._copy_log(process))
+        starting = asyncio.create_task(self._wait_until_serving())
+        try:  # A start has no time limit, and may be idle while it waits for a download.
+            fault = await liveness.watch(starting, [process.pid], math.inf, may_idle=True)
+        finally:
+            starting.cancel()
+        if not fault and process.returncode is None:
+            return
+        await self.stop(timeout_s=0)
+        cause = fault and f"The worker {fault} while starting."
+        cause = cause or failure_cause(self._recent_lines, process.returncode)
+        raise UserError(f"{cause}\nLog: {self.log_path}")
 
     async def keep_running(self) -> None:
         """Replace the worker whenever it exits or can no longer serve. Call it after `start`."""
@@ -126,6 +119,30 @@ class LocalWorker:
 
     def close(self) -> None:
         self._reservation.close()
+
+    async def _spawn(self) -> asyncio.subprocess.Process:
+        cores = self._share.cores
+        return await asyncio.create_subprocess_exec(
+            *self._command,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            env={
+                "VLLM_HOST_IP": "127.0.0.1",
+                **os.environ,
+                **self._share.environment,
+                WORKER_KEY_VARIABLE: self._key,
+                SUPERVISED_VARIABLE: "1",
+                "PYTHONUNBUFFERED": "1",
+            },
+            start_new_session=True,  # Ctrl-C must reach only the supervisor, which drains first.
+            preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
+        )
+
+    async def _wait_until_serving(self) -> None:
+        """It also returns if the worker exits."""
+        while await self._ask_health() not in (200, None):
+            await asyncio.sleep(0.2)
 
     async def _ask_health(self) -> int | None:
         """The HTTP status of `/health`, however long it takes. None once the worker has exited."""
