@@ -140,6 +140,15 @@ def test_an_array_that_is_cut_off_never_passes_for_its_last_row(layout, tmp_path
         read(tmp_path, ARRAYS[layout].rstrip().removesuffix("]"))
 
 
+@pytest.mark.parametrize("layout", [name for name in ARRAYS if name != "indented"])
+def test_an_array_after_a_stray_line_is_read_whole(layout, tmp_path):
+    assert len(read(tmp_path, "Exported today\n" + ARRAYS[layout]).sessions[0]) == 70
+
+
+def test_an_array_that_has_lost_its_start_yields_all_that_is_left(tmp_path):
+    assert len(read(tmp_path, ",\n".join(ROWS[10:]) + "\n]\n").sessions[0]) == 60
+
+
 def test_an_array_inside_an_object_is_refused_with_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(source, "MAX_RECORD_CHARS", 1000)
     with pytest.raises(UserError, match="JSON document is over the limit of"):

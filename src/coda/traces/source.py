@@ -29,6 +29,7 @@ Row = TypeVar("Row")
 
 _OPENS_DOCUMENT = re.compile(r"\s*(\[\s*\{|[\[{]\s*\n)")
 """An array of objects, or a bracket alone on its line."""
+_ROW_OF_ARRAY = re.compile(r"\s*+[\[,]?\s*+(\{.*\})\s*+[,\]]?\s*+")
 
 
 class Notes:
@@ -95,7 +96,7 @@ class Source:
         """Each JSON record's text: a line, an element of an array, or the whole document."""
         document = self._document()
         if document is None:
-            yield from (line for line in self.lines() if not line.isspace())
+            yield from (_bare_row(line) for line in self.lines() if not line.isspace())
         else:
             self.line = 0
             yield from map(json.dumps, document if isinstance(document, list) else [document])
@@ -149,6 +150,12 @@ class Source:
                 "JSON Lines may have any size, and `jq -c '.[]'` turns an array into them."
             )
         return document
+
+
+def _bare_row(line: str) -> str:
+    """An array that follows a stray line, or has lost its start, is read a line at a time."""
+    match = _ROW_OF_ARRAY.fullmatch(line)
+    return match[1] if match else line
 
 
 def _as_null(_: str) -> None:
