@@ -85,6 +85,18 @@ def nodes_of(name):
     return (node for statement in code_of(name) for node in ast.walk(statement))
 
 
+def imports_on_loading(module, seen):
+    """The `from` imports that loading this module of `coda.engine` runs, in any part's code."""
+    file = ENGINE / f"{module.removeprefix('coda.engine.').replace('.', '/')}.py"
+    if module.startswith("coda.engine.") and module not in seen and file.exists():
+        seen.add(module)
+        for node in ast.parse(file.read_bytes()).body:
+            if isinstance(node, ast.ImportFrom):
+                yield node
+                for other in (node.module, *(f"{node.module}.{a.name}" for a in node.names)):
+                    yield from imports_on_loading(other, seen)
+
+
 def used_names(name):
     """The attributes that the part uses, and those that it patches."""
     names, ours = set(), set().union(*map(defined_names, code_of(name)))
@@ -104,7 +116,9 @@ def seams_of(name):
     candidates = {
         watched()[0][kind]: used_names(name) for kind in f"{COMMON} {PARTS[name].classes}".split()
     }
-    for node in nodes_of(name):
+    # The scheduler loads most other parts' modules, also while those parts are off.
+    loaded = imports_on_loading("coda.engine.scheduler", set()) if name == "scheduler" else ()
+    for node in (*nodes_of(name), *loaded):
         if isinstance(node, ast.ClassDef):  # Its methods may override those of a base of vLLM's.
             for path in filter(None, (watched()[0].get(ast.unparse(b)) for b in node.bases)):
                 candidates[path] = used_names(name) | defined_names(node) - {"__init__"}

@@ -95,6 +95,21 @@ def test_a_name_that_vllm_drops_is_a_fault_of_one_part(monkeypatch, path, part):
     assert name == part and fault.endswith(f"has no {path.rpartition('.')[2]}")
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "vllm.v1.kv_offload.tiering.base.JobResult",
+        "vllm.v1.kv_offload.cpu.policies.base.ChunkStatus",
+        "vllm.lora.request.LoRARequest",
+        "vllm.v1.core.kv_cache_utils.get_block_hash",
+    ],
+)
+def test_the_scheduler_is_off_where_a_module_that_it_loads_cannot_be_imported(monkeypatch, path):
+    """Each name is imported by another part's module. Left on, the scheduler would not start."""
+    monkeypatch.delattr(path)
+    assert seams.faults()["scheduler"]
+
+
 def test_attributes_of_instances_are_recorded_too():
     assert {"_policy", "_mmap_region", "deferred_loads"} < set(
         seams.RECORD.read_text().replace('"', " ").split()
