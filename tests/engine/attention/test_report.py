@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from vllm.v1.executor.multiproc_executor import FutureWrapper
 
-from coda.engine.attention.report import AttentionReport, AttentionReports
+from coda.engine.attention.report import AttentionReport, AttentionReports, report
 
 
 class Ranks:
@@ -48,3 +48,10 @@ def test_a_failure_on_any_rank_is_reported():
     ranks.is_second_sound = False
     core = SimpleNamespace(model_executor=ranks, batch_queue=None)
     assert not AttentionReports(core).current().is_sound
+
+
+def test_a_rank_that_cannot_read_its_plan_still_answers():
+    """After one rank's exception, vLLM takes the others' answers for those of the next step."""
+    config = SimpleNamespace(compilation_config=SimpleNamespace(static_forward_context={}))
+    answer = report(SimpleNamespace(vllm_config=config, model_runner=object()))
+    assert answer.is_sound and "attn_groups" in answer.notes[0]

@@ -64,17 +64,23 @@ class AttentionReports:
 
 
 def report(worker: Any) -> AttentionReport:
-    """Runs in the model's process, and reads the plan off the backend that vLLM has built."""
+    """Runs in the model's process, and reads the plan off the backend that vLLM has built.
+
+    It must not raise: vLLM would take the other ranks' answers for those of the next step.
+    """
     from coda.engine.attention import planner
 
     plan, note, is_sound = Attention.WHOLE, "", planner.guard.is_sound
-    if group := leading_group(worker):
-        if active := getattr(group.get_metadata_builder(), "planner", None):
+    try:
+        group = leading_group(worker)
+        if active := group and getattr(group.get_metadata_builder(), "planner", None):
             plan, note = active.plan if is_sound else plan, active.fallback
-        else:
+        elif group:
             from coda.engine.attention.gpu import why_undivided
 
             note = why_undivided(worker.vllm_config, group.backend)
+    except Exception as error:
+        note = f"Coda cannot read this worker's attention backend: {error!r}"
     return AttentionReport(plan, [note] if note else [], planner.steps_by_plan(), is_sound)
 
 
