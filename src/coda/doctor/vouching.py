@@ -1,9 +1,12 @@
 """On a vLLM that Coda was not tested with, turns on the parts that the doctor has seen work."""
 
+from collections import defaultdict
+
 from coda.doctor import stored_kv
 from coda.doctor.report import Findings, Result
 from coda.engine.compat import support
 from coda.engine.compat.parts import PARTS
+from coda.settings import Admission, Reclaim
 
 _OWN_CHECKS = {
     "dram": ("reuse from DRAM", stored_kv.NAME),
@@ -18,11 +21,15 @@ def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
     report = findings.report
     passed = {check.name for check in report.checks if check.result is Result.OK}
     failed = {c.name.partition(" (")[0] for c in report.checks if c.result is Result.FAILED}
-    layout = report.active.get("layout", "")
+    active = defaultdict(str, report.active)
     is_exercised = {
         **{part: passed.issuperset(names) for part, names in _OWN_CHECKS.items()},
-        "hybrid": " + " in layout and stored_kv.NAME in passed,
-        "attention": has_gpu and " steps" in report.active.get("attention", ""),
+        "admission": active["admission"] not in (Admission.FIFO, Admission.CACHE_AWARE),
+        "reclaim": active["reclaim"] != Reclaim.LRU,
+        "pauses": active["pause"] == "on",
+        "prefetch": active["prefetch"] == "on",
+        "hybrid": " + " in active["layout"] and stored_kv.NAME in passed,
+        "attention": has_gpu and " steps" in active["attention"],
         "lora": False,  # No check loads an adapter.
     }
     parts = {part for part in tried if is_exercised.get(part, True)} | support.vouched()

@@ -33,7 +33,7 @@ def create(
         telemetry.install()
 
     def controller(view: SchedulerView) -> Controller:
-        if tiers := Tiers.of(view.connector):
+        if tiers := None if "dram" in without else Tiers.of(view.connector):
             tiers.open(vllm_config, view.kv_cache_manager.kv_cache_config)
         decode = profile.decode if profile else None
         return Controller(view, tiers, lambda: state_costs(vllm_config), decode, without)

@@ -4,10 +4,14 @@ import pytest
 
 from coda.doctor import stored_kv, vouching
 from coda.doctor.report import Findings
-from coda.engine.compat import support, versions
+from coda.engine.compat import offloading, support, versions
 from coda.engine.compat.parts import PARTS
+from coda.engine.control import switching
+from coda.engine.scheduler import create
+from tests.engine.rig import Rig
 
 LIVE_CHECKS = "mixed-length batch", "reuse from DRAM", "reuse from disk", "snapshots", "switch"
+ALL_ON = {"admission": "slo-first", "pause": "on", "reclaim": "session-aware", "prefetch": "on"}
 
 
 @pytest.fixture
@@ -23,9 +27,9 @@ def install(monkeypatch, tmp_path):
     return install
 
 
-def doctor(*failed, layout="full attention"):
+def doctor(*failed, layout="full attention", mechanisms=ALL_ON):
     findings = Findings(lambda check: None)
-    findings.report.active = {"layout": layout, "attention": "vLLM's own"}
+    findings.report.active = {"layout": layout, "attention": "vLLM's own", **mechanisms}
     for name in (*LIVE_CHECKS, stored_kv.NAME):
         findings.add(name, name not in failed)
     vouching.vouch(findings, set(PARTS), has_gpu=True)
@@ -65,9 +69,39 @@ def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install)
     assert doctor("mixed-length batch") == PARTS.keys()
 
 
+@pytest.mark.parametrize(
+    ("preset", "untried"),
+    [
+        ("vllm", {"admission", "pauses", "reclaim", "prefetch"}),
+        ("vllm-cache-aware", {"admission", "pauses", "reclaim", "prefetch"}),
+        ("paper", {"pauses", "prefetch"}),
+        ("coda", set()),
+    ],
+)
+def test_the_doctor_does_not_vouch_for_what_its_preset_left_off(install, preset, untried):
+    status = switching.status(Rig(preset, dram=64, disk=64).coda)
+    mechanisms = {name: status.mechanisms[name] for name in ALL_ON}
+    install("0.36.0")
+    assert doctor(mechanisms=mechanisms) == {"hybrid", "lora", "attention", *untried}
+
+
 @pytest.mark.parametrize("text", [b"", b"\xff", b"[1]", b'{"version": 2, "parts": ["scheduler"]}'])
 def test_a_voucher_that_cannot_be_read_vouches_for_nothing(install, text):
     install("0.36.0")
     doctor()
     support.voucher_path().write_bytes(text)
     assert support.refusal()
+
+
+def test_with_dram_off_the_scheduler_does_not_look_into_vllms_own_tier(monkeypatch):
+    """Beside a user's own worker class or `--kv-offloading-size`, a connector is still there."""
+    like = Rig("coda", dram=64).scheduler
+    monkeypatch.setattr(offloading, "dram_policy", lambda manager: manager.renamed_in_this_release)
+    scheduler = create(
+        like.vllm_config,
+        ("dram", "telemetry"),
+        kv_cache_config=like.kv_cache_config,
+        structured_output_manager=like.structured_output_manager,
+        block_size=like.block_size,
+    )
+    assert scheduler.connector and scheduler.coda.gate and scheduler.coda.tiers is None
