@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 
 from vllm.v1.request import Request
 
-from coda.engine.admission.residency import LastSeen, Residency, run_end
+from coda.engine.admission.residency import Holds, LastSeen, Residency, run_end
 from coda.engine.kv.layout import Layout, key_suffix
 from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import Prefix
 
 RECHECKS = 8
 """The positions that a probe searches again, on average."""
-
-Holds = Callable[[bytes], bool]
 
 
 class _Search(NamedTuple):
@@ -171,7 +169,7 @@ class HybridResidency(Residency):
             self._chunks = _Grid(
                 keys, hash_tokens, hash_tokens if tiers.has_partial_hits else whole
             )
-            self._levels += [holds and (self._chunks, holds) for holds in _lower_levels(tiers)]
+            self._levels += [holds and (self._chunks, holds) for holds in self._lower_levels]
 
     def num_blocks_needed(self, request: Request, seen: LastSeen) -> int:
         """The most blocks that it holds until its first token. vLLM itself demands no more.
@@ -265,16 +263,3 @@ def _first_chunk(group: Any) -> Callable[[int, int], int] | None:
         return max(0, int(end - group.load_window_size_in_chunks(position)))
 
     return None if group.sliding_window_size_in_chunks is None else first
-
-
-def _lower_levels(tiers: Tiers) -> tuple[Holds | None, ...]:
-    """Three tests of a key: it is in DRAM; it is there or in a peer's; it is in any tier."""
-    dram, peers, disk = tiers.dram.chunks, tiers.peers, tiers.disk
-
-    def in_memory(key: bytes) -> bool:
-        return key in dram or (peers is not None and peers.holds(key))
-
-    def anywhere(key: bytes) -> bool:
-        return in_memory(key) or (disk is not None and key in disk.store)
-
-    return dram.__contains__, in_memory if peers else None, anywhere if disk else None

@@ -19,6 +19,8 @@ from coda.policy.admission import Prefix
 
 _GROUP = bytes(4)  # Keys end in their KV cache group, and there is only group 0.
 
+Holds = Callable[[bytes], bool]
+
 
 def run_end(holds: Callable[[int], bool], start: int, stop: int, guess: int) -> int:
     """The first index from `start` that does not hold, or `stop`."""
@@ -43,6 +45,7 @@ class Residency:
     def __init__(self, pool: BlockPool, block_size: int, tiers: Tiers | None) -> None:
         self._find = pool.cached_block_hash_to_block.get_one_block
         self._block_size, self._tiers = block_size, tiers
+        self._lower_levels = _lower_levels(tiers) if tiers else ()
 
     def num_blocks_needed(self, request: Request, seen: LastSeen) -> int:
         """Free blocks that admitting it would take. Idle cached ones count: they are free now."""
@@ -88,29 +91,35 @@ class Residency:
 
     def _with_tiers(self, hashes: Sequence[bytes], gpu: int, stop: int, guess: Prefix) -> Prefix:
         """`gpu` is in tokens, and `stop` in blocks."""
-        size, tiers = self._block_size, self._tiers
-        if tiers is None:
+        if self._tiers is None:
             return Prefix(gpu)
-        chunk, dram, peers, disk = tiers.chunk_tokens, tiers.dram.chunks, tiers.peers, tiers.disk
-        step = chunk // size
+        chunk = self._tiers.chunk_tokens
+        step = chunk // self._block_size
         if gpu // chunk >= stop // step:
             return Prefix(gpu)
 
-        def in_dram(i: int) -> bool:
-            return hashes[i * step + step - 1] + _GROUP in dram
-
-        def in_memory(i: int) -> bool:
-            key = hashes[i * step + step - 1] + _GROUP
-            return key in dram or (peers is not None and peers.holds(key))
-
-        def anywhere(i: int) -> bool:
-            key = hashes[i * step + step - 1] + _GROUP
-            return in_memory(i) or (disk is not None and key in disk.store)
+        def reach(holds: Holds, start: int, guess: int) -> int:
+            return chunk * run_end(
+                lambda i: holds(hashes[i * step + step - 1] + _GROUP), start, stop // step, guess
+            )
 
         runs, end, guessed_end = [gpu], gpu, guess.gpu
-        for holds, guessed in zip((in_dram, in_memory, anywhere), guess[1:], strict=True):
+        for holds, guessed in zip(self._lower_levels, guess[1:], strict=True):
             guessed_end += guessed
-            further = chunk * run_end(holds, end // chunk, stop // step, guessed_end // chunk)
+            further = reach(holds, end // chunk, guessed_end // chunk) if holds else end
             runs.append(max(0, further - end))
             end += runs[-1]
         return Prefix(*runs)
+
+
+def _lower_levels(tiers: Tiers) -> tuple[Holds | None, ...]:
+    """Three tests of a key: it is in DRAM; it is there or in a peer's; it is in any tier."""
+    dram, peers, disk = tiers.dram.chunks, tiers.peers, tiers.disk
+
+    def in_memory(key: bytes) -> bool:
+        return key in dram or (peers is not None and peers.holds(key))
+
+    def anywhere(key: bytes) -> bool:
+        return in_memory(key) or (disk is not None and key in disk.store)
+
+    return dram.__contains__, in_memory if peers else None, anywhere if disk else None
