@@ -12,6 +12,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from coda.gateway.workers import monitor
 from tests.gateway.answers import APIS, CHAT, MESSAGES, RESPONSES, Turn
 from tests.gateway.mocks import (
     TRIAL_PROMPT,
@@ -269,3 +270,22 @@ async def test_restarted_worker_is_not_blamed_for_the_requests_that_its_crash_mo
         finish.set()
         assert all([b"Done." in await response.read() for response in moved])
         assert all(rig.available)
+
+
+async def test_probe_after_a_pause_avoids_the_connection_that_the_worker_is_about_to_close(
+    monkeypatch,
+):
+    class Expiring(MockWorker):
+        expired = ()
+
+        async def _handle(self, request):
+            if request.path == "/health" and request.protocol in self.expired:
+                request.transport.abort()
+            return await super()._handle(request)
+
+    monkeypatch.setattr(monitor, "MAX_IDLE_S", 0.5)
+    async with rig_of([worker := Expiring()], timing={"probe_interval_s": 0.2}) as rig:
+        worker.expired, num_probes = worker._server.connections, worker.num_probes
+        time.sleep(0.6)
+        await until(lambda: worker.num_probes > num_probes + 1)
+        assert await rig.metric("worker_ejections_total") == 0

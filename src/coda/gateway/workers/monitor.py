@@ -43,6 +43,10 @@ def _parts_off(body: bytes) -> list[str]:
         return []
 
 
+def _has_expired(connection: Connection) -> bool:
+    return time.monotonic() - connection.idle_since > MAX_IDLE_S
+
+
 class Monitor:
     """Watches one worker. Nothing here waits on another worker, and no request waits on this."""
 
@@ -112,8 +116,9 @@ class Monitor:
 
     async def _probe(self) -> None:
         connection, self._probe_connection = self._probe_connection, None
-        if connection and connection.is_closed:
+        if connection and (connection.is_closed or _has_expired(connection)):
             self._note_dropped(connection)
+            connection.abort()
             connection = None
         try:
             connection = connection or await self._link.connect()
@@ -170,9 +175,8 @@ class Monitor:
         """
         was_brief = connection.num_requests == 1
         is_habit = was_brief and self._drops_idle_connections
-        timed_out = time.monotonic() - connection.idle_since > MAX_IDLE_S
         self._drops_idle_connections = was_brief
-        if self._worker.snapshot is None and not (is_habit or timed_out):
+        if self._worker.snapshot is None and not (is_habit or _has_expired(connection)):
             self._worker.forget_cache()
 
     async def _watch_snapshots(self) -> None:
