@@ -164,7 +164,6 @@ def request(entry: Entry, slo: Slo, now: float) -> Json:
         "num_attempts": round_.num_attempts,
         "status": round_.ended_at and round_.status,
         "meets_slo": meets_slo(round_, slo, now),
-        "age_s": now - started_at,
         "duration_s": (round_.ended_at or now) - started_at,
         "dispatch_s": (round_.placed_at or started_at) - started_at,
         "ttft_s": first_token_at and first_token_at - started_at,
