@@ -28,7 +28,8 @@ def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
         "reclaim": active["reclaim"] != Reclaim.LRU,
         "pauses": active["pause"] == "on",
         "prefetch": active["prefetch"] == "on",
-        "hybrid": " + " in active["layout"] and stored_kv.NAME in passed,
+        # Only recurrent layers show whether stores are kept in order.
+        "hybrid": "mamba" in active["layout"] and stored_kv.NAME in passed,
         "attention": has_gpu and " steps" in active["attention"],
         "lora": False,  # No check loads an adapter.
     }

@@ -63,6 +63,7 @@ def test_a_missing_seam_turns_off_its_part_and_only_those_that_need_it(install, 
 
 def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install):
     install("0.36.0")
+    assert "hybrid" in doctor(layout="sliding window + full attention")
     assert doctor(layout="2 mamba + full attention") == doctor() == {"lora", "attention"}
     assert doctor("reuse from disk") == {"lora", "attention", "disk", "prefetch"}
     assert {"dram", "hybrid", "pauses"} < doctor(stored_kv.NAME) < PARTS.keys()

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
-from vllm.utils.math_utils import round_up
-from vllm.v1.kv_cache_interface import MambaSpec
 
 from coda.engine.compat.offloading import canonical_caches
 
@@ -49,13 +47,12 @@ def parts_by_group(worker: Any) -> dict[int, list[Part]] | None:
         if len(pages) != len(group.layer_names):
             return None
         for name, page in zip(group.layer_names, pages, strict=True):
-            layer, start = group.kv_cache_specs[name], starts[page.tensor_idx]
-            if isinstance(layer, MambaSpec):
-                for shape, dtype in zip(layer.shapes, layer.dtypes, strict=True):
-                    found.append(Part(start, dtype, (1, 1, 1, prod(shape))))
-                    start += round_up(prod(shape) * dtype.itemsize, layer.state_alignment)
+            cache, start = layers[name].kv_cache, starts[page.tensor_idx]
+            if isinstance(cache, tuple | list):  # Recurrent states, which are views of one page.
+                for state in cache:
+                    offset = start + state.data_ptr() - cache[0].data_ptr()
+                    found.append(Part(offset, state.dtype, (1, 1, 1, state[0].numel())))
                 continue
-            cache = layers[name].kv_cache
             dtype = cache.dtype if cache.dtype.is_floating_point else _BYTE_TYPES.get(cache_dtype)
             if dtype is None or cache.dim() != 4:
                 return None

@@ -35,12 +35,14 @@ class Watchdog:
         """The core answers between two steps, so a prefill of many steps is never silent."""
         # With several API servers, another process owns the core, and only the time can be judged.
         manager = self._engine.engine_core.resources.engine_manager
+        # Ray's processes are not the core's children, so an idle core is then no sign of a hang.
+        uses_ray = self._engine.vllm_config.parallel_config.use_ray
         pids = [process.pid for process in manager.processes] if manager else []
         max_step_s = envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS
         max_step_s *= CPU_STEP_FACTOR if current_platform.is_cpu() else 1
         while not self._engine.errored:
             answer = asyncio.gather(self._engine.is_sleeping(), return_exceptions=True)
-            if fault := await liveness.watch(answer, pids, max_step_s):
+            if fault := await liveness.watch(answer, pids, max_step_s, may_idle=uses_ray):
                 logger.error("The engine core %s. Ending it, so that the worker exits.", fault)
                 self.has_given_up = True
                 liveness.kill(liveness.family(pids))
