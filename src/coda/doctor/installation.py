@@ -23,9 +23,9 @@ def check_versions(findings: Findings, *, has_gpu: bool) -> None:
             found[name] = metadata.version(name)
     found["device"] = _gpus() if has_gpu else f"{platform.machine()} CPU"
     listed = ", ".join(f"{name} {version}" for name, version in found.items())
-    findings.add("versions", True, listed)
     if mismatch := versions.mismatch():
-        findings.note(f"{mismatch}. Only the parts that pass here will run.")
+        return findings.skip("versions", f"{mismatch}. Only the parts that pass here will run.")
+    findings.add("versions", True, listed)
 
 
 def check_seams(findings: Findings) -> set[str]:
