@@ -1,6 +1,6 @@
 """Results of one load side by side, as a table and as a page of plots."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +56,9 @@ def headline(result: Result) -> str:
     return f"{kind} for {result.window_s:.0f} s: {result.model}, {offered}"
 
 
-def remarks(results: Mapping[str, Result]) -> list[str]:
+def remarks(results: Iterable[Result]) -> list[str]:
     lines: list[str] = []
-    for result in results.values():
+    for result in results:
         lines += (f"{count:,} failed with: {cause}" for cause, count in result.errors.items())
         if count := result.rounds_left_out:
             lines.append(f"Left out {count:,} rounds longer than the context limit.")
@@ -80,7 +80,7 @@ def conditions(result: Result) -> list[str]:
 def write_report(results: Mapping[str, Result], path: Path) -> None:
     first, names, each = next(iter(results.values())), [*results], [*results.values()]
     page = Page(headline(first))
-    page.paragraphs([*conditions(first), *remarks(results)])
+    page.paragraphs([*conditions(first), *remarks(each)])
     page.table(comparison(results))
     throughput = {"All": [r.output_tps for r in each], "Within the SLO": [r.slo_tps for r in each]}
     bars(page, "Output, tokens/s", names, throughput)

@@ -6,6 +6,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
+from coda.bench import report
 from coda.bench.metrics import Result
 
 _TIER_LABELS = {"gpu": "GPU", "dram": "DRAM", "disk": "disk", "other": "elsewhere"}
@@ -38,11 +39,8 @@ def format_share(share: float | None) -> str:
 
 
 def print_result(result: Result) -> None:
-    load = result.load
-    offered = f"{load.agents} agents" if load.agents else f"{load.rate:g} requests/s offered"
-    kind = "Simulated" if result.simulated else "Measured"
     console = plain_console()
-    console.print(f"{kind} for {result.window_s:.0f} s: {result.model}, {offered}\n", style="bold")
+    console.print(f"{report.headline(result)}\n", style="bold")
     console.print(_totals(result))
     console.print()
     latencies = number_table("", "mean", "p50", "p95", "max")
@@ -53,10 +51,7 @@ def print_result(result: Result) -> None:
     ):
         latencies.add_row(label, *map(format_seconds, astuple(spread)))
     console.print(latencies)
-    remarks = [f"{count:,} failed with: {cause}" for cause, count in result.errors.items()]
-    if result.rounds_left_out:
-        remarks.append(f"Left out {result.rounds_left_out:,} rounds longer than the context limit.")
-    if remarks := remarks + result.notes:
+    if remarks := report.remarks([result]):
         console.print("", *remarks, sep="\n", soft_wrap=True)
 
 

@@ -120,7 +120,7 @@ def simulate(
         print_json({"version": RESULT_VERSION, "simulated": True, "results": results})
     else:
         print_table(reports.headline(first), reports.comparison(results))
-        plain_console().print(*reports.remarks(results), sep="\n", soft_wrap=True)
+        plain_console().print(*reports.remarks(results.values()), sep="\n", soft_wrap=True)
     if report:
         reports.write_report(results, report)
 
