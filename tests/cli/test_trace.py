@@ -64,7 +64,8 @@ def test_existing_file_is_replaced_only_with_force(log):
         trace("convert", log, "-o", log)
     assert log.read_bytes() == before
     trace("convert", log, "-o", log, "--force")
-    assert read_trace([log]).files == {"coda": 1}
+    assert log.read_bytes().startswith(b'{"format":"coda-trace"')
+    assert read_trace([log]).sessions
 
 
 def test_unwritable_output_names_the_cause(log, tmp_path):

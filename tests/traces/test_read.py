@@ -167,7 +167,8 @@ def test_folder_is_searched_and_other_files_are_counted(tmp_path):
     (tmp_path / "table").write_text(TABLE)
     (tmp_path / "notes.md").write_text("# Notes")
     trace = read_trace([tmp_path, tmp_path / "table"])
-    assert (trace.files, len(trace.sessions)) == ({"claude-code": 1, "tracelab-table": 1}, 2)
+    [logged], [tabled] = (read_trace([tmp_path / n]).sessions for n in ("deep/log.txt", "table"))
+    assert trace.sessions == [logged, tabled]
     assert trace.notes == [f"Files of no known format skipped: 1 (first: {tmp_path}/notes.md)"]
 
 

@@ -1,7 +1,6 @@
 """Reading files and folders of any format, recognised by content."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -35,8 +34,6 @@ _KNOWN = "Give Claude Code or Codex logs, or a TraceLab, kv-cache-tester, Moonca
 @dataclass(frozen=True, slots=True)
 class Trace:
     sessions: list[Session]
-    files: dict[str, int]
-    """How many were read, by format."""
     notes: list[str]
     """What was skipped or estimated."""
 
@@ -45,7 +42,6 @@ def read_trace(paths: Sequence[Path]) -> Trace:
     """A named file must be a trace. In a folder, other files are skipped and counted."""
     notes = Notes()
     readers: dict[type[Reader], Reader] = {}
-    files: Counter[str] = Counter()
     for path, is_named in _files(paths):
         source = Source(path, notes)
         try:
@@ -58,7 +54,6 @@ def read_trace(paths: Sequence[Path]) -> Trace:
         source.line = 0
         if kind is not None:
             readers.setdefault(kind, kind()).read(source)
-            files[kind.name] += 1
         elif is_named:
             raise source.error(f"{_why_unknown(source)}. {_KNOWN}")
         else:
@@ -71,7 +66,7 @@ def read_trace(paths: Sequence[Path]) -> Trace:
     lines = notes.lines()
     if num_untimed := sum(r.gap_ms is None for session in sessions for r in session[:-1]):
         lines.append(f"Rounds with no known gap, replayed without a pause: {num_untimed:,}")
-    return Trace(sessions, dict(files), lines)
+    return Trace(sessions, lines)
 
 
 def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
 from operator import itemgetter
-from typing import ClassVar
 
 from coda.traces.model import Round, Session
 from coda.traces.source import Source
@@ -13,8 +12,6 @@ from coda.traces.source import Source
 
 class Reader(ABC):
     """Reads all of a trace's files of one format, since a session may span several."""
-
-    name: ClassVar[str]
 
     def __init__(self) -> None:
         self.sessions: list[Session] = []

@@ -72,8 +72,6 @@ class _Thread:
 
 
 class ClaudeReader(Reader):
-    name = "claude-code"
-
     def __init__(self) -> None:
         super().__init__()
         self._thread_of_message: dict[str, _Thread] = {}

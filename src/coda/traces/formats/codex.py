@@ -44,8 +44,6 @@ class _Row(msgspec.Struct):
 
 
 class CodexReader(Reader):
-    name = "codex"
-
     def __init__(self) -> None:
         super().__init__()
         self._totals_seen: dict[str | int, set[_Totals]] = {}

@@ -21,8 +21,6 @@ class _Row(msgspec.Struct):
 
 
 class MooncakeReader(Reader):
-    name = "mooncake"
-
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         return has_fields(record, ["input_length", "output_length"])

@@ -32,8 +32,6 @@ class _Row(msgspec.Struct):
 
 
 class NativeReader(Reader):
-    name = "coda"
-
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         return record.get("format") == FORMAT or has_fields(record, ["session", "input_tokens"])

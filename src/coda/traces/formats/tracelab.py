@@ -49,8 +49,6 @@ class _Row(msgspec.Struct):
 
 
 class TraceLabReader(Reader):
-    name = "tracelab"
-
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         return has_fields(record, ["input_tokens_total"])
@@ -83,8 +81,6 @@ def _span_ms(source: Source, events: list[_Event]) -> tuple[float | None, float 
 
 
 class TraceLabTableReader(Reader):
-    name = "tracelab-table"
-
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         return has_fields(record, ["input_len", "output_len"])

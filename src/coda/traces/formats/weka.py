@@ -22,8 +22,6 @@ class _Entry(msgspec.Struct):
 
 
 class WekaReader(Reader):
-    name = "kv-cache-tester"
-
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         requests = record.get("requests")
