@@ -1,7 +1,7 @@
 """What the readers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping
 from datetime import UTC, datetime
 from itertools import pairwise
 from operator import itemgetter
@@ -69,7 +69,3 @@ def elapsed_ms(start_ms: float | None, end_ms: float | None) -> float | None:
 
 def non_negative(duration: float | None) -> float | None:
     return elapsed_ms(0, duration)
-
-
-def has_fields(record: Mapping[str, object], names: Sequence[str]) -> bool:
-    return all(name in record for name in names)

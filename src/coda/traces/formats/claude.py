@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from coda.traces.formats.base import Reader, has_fields, timestamp_ms
+from coda.traces.formats.base import Reader, timestamp_ms
 from coda.traces.formats.timeline import Timeline
 from coda.traces.source import Count, Source
 
@@ -79,7 +79,7 @@ class ClaudeReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         is_turn = record.get("type") in ("user", "assistant") and "message" in record
-        return is_turn or has_fields(record, ["type", "sessionId"])
+        return is_turn or record.keys() >= {"type", "sessionId"}
 
     def read(self, source: Source) -> None:
         threads: dict[tuple[str | None, str | None], _Thread] = {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from coda.traces.formats.base import Reader, has_fields, timestamp_ms
+from coda.traces.formats.base import Reader, timestamp_ms
 from coda.traces.formats.timeline import Timeline
 from coda.traces.model import Round
 from coda.traces.source import Count, Source
@@ -51,7 +51,7 @@ class CodexReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
         kinds = ("session_meta", "response_item", "event_msg", "turn_context")
-        return has_fields(record, ["payload"]) and record.get("type") in kinds
+        return "payload" in record and record.get("type") in kinds
 
     def read(self, source: Source) -> None:
         conversation = _Conversation(source, set())

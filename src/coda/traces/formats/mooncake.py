@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from coda.traces.formats.base import Reader, elapsed_ms, has_fields
+from coda.traces.formats.base import Reader, elapsed_ms
 from coda.traces.model import Round, Session
 from coda.traces.source import Count, Source
 
@@ -23,7 +23,7 @@ class _Row(msgspec.Struct):
 class MooncakeReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
-        return has_fields(record, ["input_length", "output_length"])
+        return record.keys() >= {"input_length", "output_length"}
 
     def read(self, source: Source) -> None:
         """A request continues a session if it begins with the full blocks of its last prompt."""

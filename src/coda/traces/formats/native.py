@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import msgspec
 
-from coda.traces.formats.base import NumberedRounds, Reader, has_fields, non_negative
+from coda.traces.formats.base import NumberedRounds, Reader, non_negative
 from coda.traces.model import Round, Session, ToolCall, tool_name
 from coda.traces.source import Count, Duration, Source
 
@@ -34,7 +34,7 @@ class _Row(msgspec.Struct):
 class NativeReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
-        return record.get("format") == FORMAT or has_fields(record, ["session", "input_tokens"])
+        return record.get("format") == FORMAT or record.keys() >= {"session", "input_tokens"}
 
     def read(self, source: Source) -> None:
         rounds = NumberedRounds()

@@ -9,7 +9,6 @@ from coda.traces.formats.base import (
     NumberedRounds,
     Reader,
     elapsed_ms,
-    has_fields,
     infer_compactions,
     non_negative,
     timestamp_ms,
@@ -51,7 +50,7 @@ class _Row(msgspec.Struct):
 class TraceLabReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
-        return has_fields(record, ["input_tokens_total"])
+        return "input_tokens_total" in record
 
     def read(self, source: Source) -> None:
         rounds = NumberedRounds()
@@ -83,7 +82,7 @@ def _span_ms(source: Source, events: list[_Event]) -> tuple[float | None, float 
 class TraceLabTableReader(Reader):
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
-        return has_fields(record, ["input_len", "output_len"])
+        return record.keys() >= {"input_len", "output_len"}
 
     def read(self, source: Source) -> None:
         table = Table(source, self.recognises)
