@@ -97,7 +97,7 @@ class ClaudeReader(Reader):
                 thread.timeline.compact()
             elif row.type == "user" and isinstance(row.message, _Message):
                 at_ms = timestamp_ms(source, row.timestamp)
-                thread.timeline.add_input(at_ms)
+                thread.timeline.last_input_ms = at_ms
                 for block in row.message.blocks:
                     if block.type == "tool_result":
                         thread.timeline.add_result(block.tool_use_id, at_ms)
@@ -133,7 +133,7 @@ class ClaudeReader(Reader):
             thread = owner
         thread.line_ids.add(row.uuid)
         at_ms = timestamp_ms(source, row.timestamp)
-        thread.timeline.add_output(at_ms)
+        thread.timeline.last_output_ms = at_ms
         for block in message.blocks:
             thread.output_bytes += len(block.text) + len(block.thinking) + len(block.input)
             if block.type == "tool_use":

@@ -85,13 +85,13 @@ class _Conversation:
     def add_item(self, item: _Payload, at_ms: float | None) -> None:
         kind = item.type or ""
         if kind.endswith("_output"):
-            self.timeline.add_input(at_ms)
+            self.timeline.last_input_ms = at_ms
             self.timeline.add_result(item.call_id or "", at_ms)
         elif kind == "message" and item.role != "assistant":
-            self.timeline.add_input(at_ms)
+            self.timeline.last_input_ms = at_ms
         elif kind in ("message", "reasoning") or kind.endswith("_call"):
             self._open = self._open or self.timeline.begin_round()
-            self.timeline.add_output(at_ms)
+            self.timeline.last_output_ms = at_ms
             if kind in _CALLS:
                 name = item.name or kind.removesuffix("_call")
                 self.timeline.add_call(item.call_id or "", name, at_ms)

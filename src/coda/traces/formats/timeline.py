@@ -13,14 +13,14 @@ class Timeline:
 
     def __init__(self) -> None:
         self.rounds: Session = []
-        self._input_ms: float | None = None
-        self._output_ms: float | None = None
+        self.last_input_ms: float | None = None
+        self.last_output_ms: float | None = None
         self._is_compacted = False
         self._calls: dict[str, tuple[ToolCall, float | None]] = {}
 
     def begin_round(self) -> Round:
         if self.rounds:
-            self.rounds[-1].gap_ms = elapsed_ms(self._output_ms, self._input_ms)
+            self.rounds[-1].gap_ms = elapsed_ms(self.last_output_ms, self.last_input_ms)
         self.rounds.append(Round(0, 0, (), after_compaction=self._is_compacted))
         self._is_compacted = False
         return self.rounds[-1]
@@ -28,12 +28,6 @@ class Timeline:
     def drop_round(self) -> None:
         """Forgets the round in progress, whose size the log never gave."""
         self._is_compacted |= self.rounds.pop().after_compaction
-
-    def add_input(self, at_ms: float | None) -> None:
-        self._input_ms = at_ms
-
-    def add_output(self, at_ms: float | None) -> None:
-        self._output_ms = at_ms
 
     def add_call(self, call_id: str, name: str, at_ms: float | None) -> None:
         if call_id and call_id in self._calls:
