@@ -22,17 +22,6 @@ NUM_HEAD_MESSAGES = 32
 
 _ABSENT = Raw()
 _EMPTY = re.compile(rb"(?:null|\[\s*\])?")
-_ENGINE_FIELDS = (
-    "session_id",
-    "request_id",
-    "priority",
-    "data_parallel_rank",
-    "kv_hints",
-    "kv_transfer_params",
-    "ec_transfer_params",
-    "vllm_xargs",
-)
-_engine_fields = attrgetter(*_ENGINE_FIELDS)
 _ENGINE_XARGS = ("session_id", "coda", "kv_", "ec_")
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _LONE_SURROGATE = re.compile(
@@ -49,7 +38,24 @@ Head: Any = msgspec.defstruct(
 )
 
 
-class Fields(msgspec.Struct, gc=False):
+class _EngineFields(msgspec.Struct, gc=False):
+    """The fields that control the engine, which a client may not set."""
+
+    session_id: Raw = _ABSENT
+    request_id: Raw = _ABSENT
+    priority: Raw = _ABSENT
+    data_parallel_rank: Raw = _ABSENT
+    kv_hints: Raw = _ABSENT
+    kv_transfer_params: Raw = _ABSENT
+    ec_transfer_params: Raw = _ABSENT
+    vllm_xargs: Raw = _ABSENT
+
+
+_ENGINE_FIELDS = _EngineFields.__struct_fields__
+_engine_fields = attrgetter(*_ENGINE_FIELDS)
+
+
+class Fields(_EngineFields, gc=False):
     """Each `Raw` is a view of the body, and keeps all of it alive."""
 
     model: Raw = _ABSENT
@@ -61,14 +67,6 @@ class Fields(msgspec.Struct, gc=False):
     input: Head | str | None = None
     prompt: Raw = _ABSENT
     previous_response_id: str | None = None
-    session_id: Raw = _ABSENT
-    request_id: Raw = _ABSENT
-    priority: Raw = _ABSENT
-    data_parallel_rank: Raw = _ABSENT
-    kv_hints: Raw = _ABSENT
-    kv_transfer_params: Raw = _ABSENT
-    ec_transfer_params: Raw = _ABSENT
-    vllm_xargs: Raw = _ABSENT
 
     @property
     def model_name(self) -> str:
