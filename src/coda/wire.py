@@ -89,10 +89,6 @@ class Residency(msgspec.Struct, frozen=True, array_like=True):
     dram_tokens: int = 0
     disk_tokens: int = 0
 
-    @property
-    def num_tokens(self) -> int:
-        return self.gpu_tokens + self.dram_tokens + self.disk_tokens
-
 
 class TierUsage(msgspec.Struct, frozen=True):
     used_bytes: int = 0
