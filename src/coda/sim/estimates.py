@@ -103,7 +103,6 @@ class Deployment:
     model: Model
     gpu: Gpu
     num_gpus: int = 1
-    bandwidth_share: float = BANDWIDTH_SHARE
 
     def setup(self, name: str) -> Setup:
         capacity, decode = self._capacity(), self._decode()
@@ -182,9 +181,7 @@ class Deployment:
         )
 
     def _read_ms(self, num_bytes: float) -> float:
-        return (
-            1e3 * num_bytes / (self.num_gpus * self.gpu.memory_bytes_per_s * self.bandwidth_share)
-        )
+        return 1e3 * num_bytes / (self.num_gpus * self.gpu.memory_bytes_per_s * BANDWIDTH_SHARE)
 
     def _compute_ms(self, num_operations: float) -> float:
         return 1e3 * num_operations / (self.num_gpus * self.gpu.flops * FLOPS_SHARE)
