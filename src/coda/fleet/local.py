@@ -210,6 +210,12 @@ def _kill_group(group: int) -> None:
         os.killpg(group, signal.SIGCONT)
 
 
+async def cancel(*tasks: asyncio.Future) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 def next_delay(delay_s: float) -> float:
     return min(2 * delay_s + 1, MAX_RESTART_DELAY_S)
 
@@ -278,9 +284,7 @@ async def running(workers: Sequence[LocalWorker]) -> AsyncIterator[None]:
         tasks = [asyncio.create_task(worker.keep_running()) for worker in workers]
         yield
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(*tasks)
         await asyncio.gather(*(worker.stop() for worker in workers))
         for worker in workers:
             worker.close()

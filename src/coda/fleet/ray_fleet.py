@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coda.errors import UserError
 from coda.fleet import scaling
-from coda.fleet.local import STOP_TIMEOUT_S, next_delay
+from coda.fleet.local import STOP_TIMEOUT_S, cancel, next_delay
 from coda.fleet.ray_keeper import Keeper, Launch
 from coda.fleet.ray_places import HostDram, Need
 from coda.fleet.scaling import FleetStatus, State, WorkerStatus
@@ -67,10 +67,7 @@ class RayFleet:
         try:
             yield
         finally:
-            tasks = [*self._retirements, *(slot.task for slot in self._slots)]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel(*self._retirements, *(slot.task for slot in self._slots))
             self._thread.shutdown()
 
     async def join(self, gateway: Gateway) -> None:
@@ -141,7 +138,7 @@ class RayFleet:
         stack.callback(self._vacate, slot)
         group, keeper = await stack.enter_async_context(self._keeper())
         locating = asyncio.ensure_future(keeper.node_id.remote())
-        stack.push_async_callback(_end, locating)
+        stack.push_async_callback(cancel, locating)
         await asyncio.wait([locating], timeout=_REPORT_WAIT_AFTER_S)
         if not locating.done() and await self._is_pending(group):
             self._say(f"{slot.name} waits for a Ray node with {self._need} free.")
@@ -149,7 +146,7 @@ class RayFleet:
 
         stack.push_async_callback(_stop, keeper)
         relaying = asyncio.create_task(self._relay_log(keeper))
-        stack.push_async_callback(_end, relaying)
+        stack.push_async_callback(cancel, relaying)
         threads = 0 if self._need.is_gpu else self._need.amount
         slot.url = await keeper.start.remote(slot.name, self._launch, flags, threads)
         assert slot.url is not None
@@ -209,11 +206,6 @@ class RayFleet:
             if not dram.parts:
                 del self._dram[slot.host]  # The host's next worker measures its DRAM again.
         slot.host = slot.url = slot.dram_bytes = None
-
-
-async def _end(future: asyncio.Future[Any]) -> None:
-    future.cancel()
-    await asyncio.gather(future, return_exceptions=True)
 
 
 async def _stop(keeper: Any) -> None:
