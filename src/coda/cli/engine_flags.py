@@ -84,7 +84,7 @@ class SloFlags:
         return Slo(*_given(self).values())
 
 
-def as_flags(*groups: Switches | SloFlags) -> list[str]:
+def as_flags(*groups: "Switches | SloFlags | TierFlags") -> list[str]:
     """Turn the parsed groups back into flags, for a worker's command line."""
     flags = []
     for name, value in (item for group in groups for item in _given(group).items()):
@@ -96,7 +96,7 @@ def as_flags(*groups: Switches | SloFlags) -> list[str]:
     return flags
 
 
-def _given(group: Switches | SloFlags) -> dict[str, Any]:
+def _given(group: "Switches | SloFlags | TierFlags") -> dict[str, Any]:
     """The flags that were set. Refuses a number out of range."""
     given = {name: value for name, value in asdict(group).items() if value is not None}
     for name, value in given.items():

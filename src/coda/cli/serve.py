@@ -64,9 +64,7 @@ class _WorkerOptions:
 
     def disk_flags(self) -> list[str]:
         """Each worker gets the whole limits, because a host's workers share the folder's count."""
-        names = ("disk", "disk_size", "disk_writes_per_day")
-        given = {name: value for name in names if (value := getattr(self.tiers, name)) is not None}
-        return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+        return as_flags(replace(self.tiers, dram=None))
 
     def say_starting(self, model: str, place: str) -> None:
         caveat = " This model is for trying Coda out: it is too small to drive an agent."
