@@ -1,9 +1,11 @@
 """Fits the idle-time prior that Coda ships: python scripts/fit_idle_prior.py TRACE"""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from coda.policy import idle
+from coda.policy.idle import NUM_BINS, PERSON, IdlePredictor, bin_of
 from coda.traces.read import read_trace
 
 MIN_ROUNDS = 5
@@ -20,9 +22,22 @@ PRIOR: dict[str, list[int]] = {{
 '''
 
 
+def count_idle_times(rounds: Sequence[tuple[Sequence[str], float]]) -> dict[str, list[int]]:
+    """A prior from rounds of (tools, idle ms). Rounds with one tool tell which is slower."""
+    counts: dict[str, list[int]] = {}
+    for tools, idle_ms in rounds:
+        if len(set(tools)) < 2:
+            counts.setdefault(tools[0] if tools else PERSON, [0] * NUM_BINS)[bin_of(idle_ms)] += 1
+    predictor = IdlePredictor(counts)
+    for tools, idle_ms in rounds:
+        if len(set(tools)) >= 2:
+            counts.setdefault(predictor.slowest(tools), [0] * NUM_BINS)[bin_of(idle_ms)] += 1
+    return counts
+
+
 def main() -> None:
     sessions = read_trace([Path(path) for path in sys.argv[1:]]).sessions
-    counts = idle.count_idle_times(
+    counts = count_idle_times(
         [
             (round_.tool_names, round_.gap_ms)
             for session in sessions

@@ -1,6 +1,6 @@
 """How often the idle predictor picks the longer-idle of two sessions, on held-out sessions.
 
-    python benchmarks/traces/idle_prediction.py TRACE
+    python -m benchmarks.traces.idle_prediction TRACE
 
 Five folds of whole sessions. A pair is two idle periods of different held-out sessions, each seen
 at some moment within it. The baseline is the same estimator, fitted to the same rounds with the
@@ -16,8 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from coda.policy.idle import IdlePredictor, count_idle_times
+from coda.policy.idle import IdlePredictor
 from coda.traces.read import read_trace
+from scripts.fit_idle_prior import count_idle_times
 
 NUM_FOLDS = 5
 PAIRS_PER_FOLD = 20_000

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coda.policy.idle import MAX_LEARNED_TOOLS, IdlePredictor, count_idle_times
+from coda.policy.idle import MAX_LEARNED_TOOLS, IdlePredictor
+from scripts.fit_idle_prior import count_idle_times
 
 SHIPPED = IdlePredictor()
 

@@ -22,12 +22,12 @@ MEMORY_ROUNDS = 2000
 """A tool's counts are scaled down to this many, so that recent rounds outweigh old ones."""
 SMOOTHING_ROUNDS = 3
 
-_NUM_BINS = len(EDGES_MS) - 1
+NUM_BINS = len(EDGES_MS) - 1
 _REFIT_GROWTH = 1.05
 
 
-def _bin(ms: float) -> int:
-    return min(max(bisect_right(EDGES_MS, ms) - 1, 0), _NUM_BINS - 1)
+def bin_of(ms: float) -> int:
+    return min(max(bisect_right(EDGES_MS, ms) - 1, 0), NUM_BINS - 1)
 
 
 def _at_risk(counts: np.ndarray) -> np.ndarray:
@@ -56,19 +56,19 @@ class _Tool:
 
 class IdlePredictor:
     def __init__(self, prior: Mapping[str, Sequence[float]] = PRIOR) -> None:
-        """`prior` holds each tool's counts by bin, as `count_idle_times` gives them."""
+        """`prior` holds each tool's counts by bin, as scripts/fit_idle_prior.py counts them."""
         counts = {name: np.array(row, dtype=float) for name, row in prior.items()}
-        pooled = sum((row for name, row in counts.items() if name != PERSON), np.zeros(_NUM_BINS))
+        pooled = sum((row for name, row in counts.items() if name != PERSON), np.zeros(NUM_BINS))
         self._base_hazard = (pooled + 0.25) / (_at_risk(pooled) + 1)
-        self._unseen = _Tool(np.zeros(_NUM_BINS), self._base_hazard)
+        self._unseen = _Tool(np.zeros(NUM_BINS), self._base_hazard)
         self._known = {name: _Tool(row, self._base_hazard) for name, row in counts.items()}
         self._learned: OrderedDict[str, _Tool] = OrderedDict()
 
     def remaining_ms(self, tools: Sequence[str], elapsed_ms: float) -> float:
         """The median time still to pass, after a response that called `tools`."""
-        table = self._tool(self._slowest(tools)).remaining_ms
-        index = _bin(elapsed_ms)
-        if index == _NUM_BINS - 1:
+        table = self._tool(self.slowest(tools)).remaining_ms
+        index = bin_of(elapsed_ms)
+        if index == NUM_BINS - 1:
             return elapsed_ms  # Abandoned, most likely: the older, the longer.
         start_ms = EDGES_MS[index]
         fraction = max(elapsed_ms - start_ms, 0) / (EDGES_MS[index + 1] - start_ms)
@@ -76,20 +76,20 @@ class IdlePredictor:
 
     def observe(self, tools: Sequence[str], idle_ms: float) -> None:
         """Learns from a session that came back `idle_ms` after calling `tools`."""
-        name = self._slowest(tools)
+        name = self.slowest(tools)
         if name in self._learned:
             self._learned.move_to_end(name)
         elif name not in self._known:
-            self._learned[name] = _Tool(np.zeros(_NUM_BINS), self._base_hazard)
+            self._learned[name] = _Tool(np.zeros(NUM_BINS), self._base_hazard)
             if len(self._learned) > MAX_LEARNED_TOOLS:
                 self._learned.popitem(last=False)
         tool = self._tool(name)
-        tool.counts[_bin(idle_ms)] += 1
+        tool.counts[bin_of(idle_ms)] += 1
         tool.num_unfitted += 1
         if tool.num_unfitted >= (_REFIT_GROWTH - 1) * tool.counts.sum():
             tool.fit(self._base_hazard)
 
-    def _slowest(self, tools: Sequence[str]) -> str:
+    def slowest(self, tools: Sequence[str]) -> str:
         """A session goes on once all of its calls have returned, so the slowest tool decides."""
         if len(tools) < 2:
             return tools[0] if tools else PERSON
@@ -100,16 +100,3 @@ class IdlePredictor:
         if tool is None and name.startswith("mcp__"):
             tool = self._known.get("mcp")  # Traces give all MCP tools this one name.
         return tool or self._unseen
-
-
-def count_idle_times(rounds: Sequence[tuple[Sequence[str], float]]) -> dict[str, list[int]]:
-    """A prior from rounds of (tools, idle ms). Rounds with one tool tell which is slower."""
-    counts: dict[str, list[int]] = {}
-    for tools, idle_ms in rounds:
-        if len(set(tools)) < 2:
-            counts.setdefault(tools[0] if tools else PERSON, [0] * _NUM_BINS)[_bin(idle_ms)] += 1
-    predictor = IdlePredictor(counts)
-    for tools, idle_ms in rounds:
-        if len(set(tools)) >= 2:
-            counts.setdefault(predictor._slowest(tools), [0] * _NUM_BINS)[_bin(idle_ms)] += 1
-    return counts
