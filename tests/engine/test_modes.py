@@ -19,7 +19,7 @@ from coda.engine.admission.residency import Residency
 from coda.engine.admission.slo_gate import SloGate
 from coda.engine.admission.waits import Waits
 from coda.engine.control import switching
-from coda.engine.controller import OPTIONAL, RowOrder
+from coda.engine.controller import RowOrder
 from coda.engine.kv.reclaim import BlockReclaim
 from coda.engine.kv.sessions import Sessions
 from coda.engine.scheduler import CodaScheduler
@@ -147,6 +147,9 @@ def test_a_switch_keeps_the_workers_numbers_and_says_what_needs_a_restart():
     assert status.notes == ["Attention stays auto until the worker restarts."]
     switching.switch(coda, "coda", None)
     assert (coda.policy, switching.status(coda).notes) == (started, [])
+
+
+OPTIONAL = "admission", "pauses", "prefetch", "reclaim", "waits"
 
 
 @pytest.mark.parametrize("name", OPTIONAL)

@@ -30,11 +30,17 @@ def promtool(*arguments, text=None):
 
 
 async def scrape(passed_on):
-    worker = coda_worker()
+    worker = coda_worker(off=["disk"])
     worker.metrics = lambda: passed_on
     async with rig_of([worker]) as rig:
         await play(rig)
         return await (await rig.client.get(rig.url + "/metrics")).text()
+
+
+async def test_a_part_that_a_worker_reports_as_off_is_in_the_metrics():
+    families = text_string_to_metric_families(await scrape(""))
+    [off] = [family for family in families if family.name == "coda_gateway_worker_part_off"]
+    assert [(sample.labels["part"], sample.value) for sample in off.samples] == [("disk", 1)]
 
 
 async def test_every_metric_and_label_that_a_rule_or_a_panel_names_exists():
