@@ -25,6 +25,7 @@ pytestmark = [pytest.mark.live, pytest.mark.needs("hybrid", "disk")]
 MIB = 1 << 20
 FLAGS = "--block-size=32", "--max-model-len=512", f"--kv-cache-memory-bytes={16 * MIB}"
 SMALL_STEPS = "--max-num-batched-tokens=128", "--max-num-seqs=8"
+"""For one of the two workers. The other prefills in one step, which takes many blocks at once."""
 LAYOUTS = {
     "full": ("full",),
     "fp8": ("full", "--kv-cache-dtype=fp8"),
@@ -54,14 +55,14 @@ def serve_under_pressure(model, flags, disk, seeds, barrier):
     """One of two workers. Each runs its own sessions, then the other's, which have moved to it."""
     tiers = {"dram": 12 * MIB, "disk": disk, "disk_bytes": 256 * MIB}
     with (
-        engine_in_process(model, *FLAGS, *SMALL_STEPS, *flags, policy=POLICY, **tiers) as engine,
+        engine_in_process(model, *FLAGS, *flags, policy=POLICY, **tiers) as engine,
         patch.object(Decoder, "is_cheap", lambda *_: True),
     ):
         shrink_pool(scheduler_of(engine), 388)
         outcomes = []
         for seed in seeds:
             barrier.wait(300)
-            outcomes.append(pressure.run(engine, 384, num_sessions=6, seed=seed))
+            outcomes.append(pressure.run(engine, 384, num_sessions=10, seed=seed))
         barrier.wait(300)
         stored = StoredKv(engine)
         places = stored.places(request for outcome in outcomes for request in outcome.requests)
@@ -77,7 +78,9 @@ def serve_under_pressure(model, flags, disk, seeds, barrier):
 def test_every_chunk_in_every_tier_equals_fresh_kv(layout, models, second_process, tmp_path):
     (name, *flags), (pool, manager) = LAYOUTS[layout], second_process
     (model, reference), barrier = models[name], manager.Barrier(2)
-    other = pool.submit(serve_under_pressure, model, flags, tmp_path, [1, 0], barrier)
+    other = pool.submit(
+        serve_under_pressure, model, [*flags, *SMALL_STEPS], tmp_path, [1, 0], barrier
+    )
     other.add_done_callback(lambda done: done.exception() and barrier.abort())
     try:
         ours = serve_under_pressure(model, flags, tmp_path, [0, 1], barrier)
