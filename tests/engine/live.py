@@ -11,6 +11,7 @@ from vllm import SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from coda.engine import profiler
+from coda.engine.audit.pressure import scheduler_of
 from coda.engine.start import launch
 from coda.fleet import shared_memory
 from coda.settings import PRESETS, WorkerSettings
@@ -36,10 +37,6 @@ def engine_in_process(
 
 def tokens(size, seed):
     return random.Random(seed).choices(range(2, 4000), k=size)
-
-
-def scheduler_of(engine):
-    return engine.engine_core.engine_core.scheduler
 
 
 def run(engine, prompts, params=None, *, salt=None, adapter=None):

@@ -7,6 +7,8 @@ any. Relies on `_cascade_existing_chunks_to_request_level_tiers` alone adding to
 
 from typing import Any
 
+from coda.engine.compat.patches import patch
+
 
 def flush_only_when_pending(manager: Any) -> None:
     cascade = manager._cascade_existing_chunks_to_request_level_tiers
@@ -23,5 +25,8 @@ def flush_only_when_pending(manager: Any) -> None:
             is_pending = False
             flush()
 
-    manager._cascade_existing_chunks_to_request_level_tiers = cascade_and_note
-    manager._flush_pending_cascades = flush_if_pending
+    patch(
+        manager,
+        _cascade_existing_chunks_to_request_level_tiers=cascade_and_note,
+        _flush_pending_cascades=flush_if_pending,
+    )

@@ -12,6 +12,8 @@ The module imports vLLM only inside its functions, so that it loads on any relea
 from functools import cache, wraps
 from typing import Any
 
+from coda.engine.compat.patches import patch
+
 _EXECUTORS = ("uni", "mp", "ray", "external_launcher")
 """vLLM's own. Each runs a step by calling `WorkerWrapperBase.execute_model`."""
 
@@ -47,4 +49,4 @@ def install() -> None:
             get_kv_transfer_group().handle_preemptions(transfers)
         return execute_model(wrapper, scheduler_output)
 
-    WorkerWrapperBase.execute_model = flush_and_execute
+    patch(WorkerWrapperBase, execute_model=flush_and_execute)

@@ -14,6 +14,7 @@ import msgspec
 from coda.engine.compat import seams, versions
 from coda.engine.compat.parts import PARTS
 from coda.engine.log import logger
+from coda.files import write_whole
 from coda.settings import home
 
 TRIAL_VARIABLE = "CODA_CHECK_UNVOUCHED"
@@ -46,7 +47,7 @@ def vouched() -> set[str]:
 def vouch(parts: Collection[str]) -> None:
     voucher = Voucher(version=VOUCHER_VERSION, parts=[part for part in PARTS if part in parts])
     voucher_path().parent.mkdir(parents=True, exist_ok=True)
-    voucher_path().write_bytes(msgspec.json.encode(voucher))
+    write_whole(voucher_path(), msgspec.json.encode(voucher))
 
 
 def refusal() -> str | None:
