@@ -10,6 +10,8 @@ from testkit import tiny_model as tiny
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+# A forked engine core need not import vLLM again, which saves a third of a server's start.
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that wait by spinning crawl beside other work.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -58,9 +58,13 @@ class CodaCpuPlatform(CpuPlatform):
         # The parent demands Triton on x86, which its standalone runner never calls, and moves the
         # model to a process of its own, only to bind threads there.
         executor = parallel.distributed_executor_backend
+        start_method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         with patch("vllm.triton_utils.HAS_TRITON", True):
             super().check_and_update_config(vllm_config)
         parallel.distributed_executor_backend = executor
+        # The parent also insists on spawning, so that child processes load the libraries that it
+        # names in LD_PRELOAD. Only its compiled operators need those.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = start_method
 
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
