@@ -37,4 +37,4 @@ def test_the_flat_names_are_those_that_stored_settings_use():
     released = """routing admission prefill_cost tau_ms max_wait_ms cache_aware_threshold reclaim
     prefetch attention patience hold_ms headroom slo_ttft_ms slo_ttft_ms_per_1k slo_tbt_ms
     bound_step pause fair_users"""
-    assert preset("vllm").flat().keys() == set(released.split())
+    assert preset("vllm").flat().keys() >= set(released.split())

@@ -43,6 +43,15 @@ class Attention(StrEnum):
     AUTO = "auto"
 
 
+class Speculation(StrEnum):
+    """Where drafts come from. A draft is a guess at a next token, which the model verifies."""
+
+    AUTO = "auto"
+    OFF = "off"
+    SUFFIX = "suffix"
+    MTP = "mtp"
+
+
 @dataclass(frozen=True, slots=True)
 class Slo:
     """The service-level objective: how soon a request's tokens should come."""
@@ -92,6 +101,18 @@ class SloFirstOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftOptions:
+    """What only speculation reads."""
+
+    max_drafts: int = 7
+    """The most drafts that a step verifies for one request."""
+    size_drafts: bool = False
+    """Verify only as many drafts as pay, by their acceptance and the cost of the step."""
+    share_drafts: bool = False
+    """Draft from other users' responses too, as vLLM does. Never across a `cache_salt`."""
+
+
+@dataclass(frozen=True, slots=True)
 class Policy:
     """One choice per mechanism, then their options. The defaults are vLLM's own behaviour."""
 
@@ -100,14 +121,21 @@ class Policy:
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
     attention: Attention = Attention.WHOLE
+    speculation: Speculation = Speculation.OFF
+    fast_tokenizer: bool = False
+    """Tokenize with `fastokens`, where it gives the same ids."""
+    tuned_backend: bool = False
+    """Use the attention backend of vLLM's that verifies drafts fastest, not its default one."""
     queueing: Queueing = Queueing()
     slo_first: SloFirstOptions = SloFirstOptions()
+    drafts: DraftOptions = DraftOptions()
     slo: Slo = Slo()
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the one name that it has in flags and in stored settings."""
         values = asdict(self)
-        options, slo = values.pop("queueing") | values.pop("slo_first"), values.pop("slo")
+        options = values.pop("queueing") | values.pop("slo_first") | values.pop("drafts")
+        slo = values.pop("slo")
         slo["ttft_ms"] = slo.pop("ttft_s") * 1e3
         return values | options | {f"slo_{name}": value for name, value in slo.items()}
 
@@ -115,7 +143,7 @@ class Policy:
         """A copy with other values for some of the names in `flat()`."""
         if "slo_ttft_ms" in flat:
             flat["slo_ttft_s"] = flat.pop("slo_ttft_ms") / 1e3
-        for name, prefix in (("queueing", ""), ("slo_first", ""), ("slo", "slo_")):
+        for name, prefix in (("queueing", ""), ("slo_first", ""), ("drafts", ""), ("slo", "slo_")):
             group = flat.get(name, getattr(self, name))
             given = [field for field in asdict(group) if prefix + field in flat]
             flat[name] = replace(group, **{field: flat.pop(prefix + field) for field in given})
@@ -131,6 +159,13 @@ _PAPER = Policy(
 
 PRESETS = {
     "vllm": Policy(),
+    "vllm-tuned": Policy(
+        routing=Routing.SESSION,
+        speculation=Speculation.SUFFIX,
+        fast_tokenizer=True,
+        tuned_backend=True,
+        drafts=DraftOptions(max_drafts=4, share_drafts=True),
+    ),
     "vllm-cache-aware": Policy(routing=Routing.SESSION, admission=Admission.CACHE_AWARE),
     "smetric": Policy(routing=Routing.SESSION),
     "cachewise": Policy(
@@ -147,6 +182,10 @@ PRESETS = {
         reclaim=Reclaim.SESSION_AWARE,
         prefetch=True,
         attention=Attention.AUTO,
+        speculation=Speculation.AUTO,
+        size_drafts=True,
+        fast_tokenizer=True,
+        tuned_backend=True,
     ),
 }
 DEFAULT_PRESET = "coda"
