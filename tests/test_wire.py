@@ -119,8 +119,26 @@ async def test_worker_learns_the_user_of_every_call_and_no_client_can_name_anoth
     assert not users.keys() & {"", "bob"}
 
 
+async def test_worker_learns_the_class_that_a_request_has_lowered_itself_to():
+    lowering = [
+        ({}, {wire.CLASS_HEADER: "Background"}),
+        ({"service_tier": "flex"}, {}),
+        ({"priority": 5}, {wire.CLASS_HEADER: "interactive"}),
+    ]
+    keeping = [({}, {}), ({"service_tier": "priority"}, {}), ({"priority": -5}, {})]
+    async with rig_of(1) as rig:
+        for case in lowering + keeping:
+            seen = await rig.round(CHAT, conversation(CHAT, **case[0]), "s", case[1])
+            session_id = as_the_scheduler_sees(seen)
+            assert wire.is_background(session_id) == (case in lowering)
+            assert wire.session_of(session_id) == seen.session
+            assert wire.user_of(session_id) == "anyone"
+        assert (await rig.post(headers={wire.CLASS_HEADER: "urgent"})).status == 400
+
+
 def test_released_gateway_names_the_user_in_the_session_key():
     headers = [(b"x-session-id", b"ann-1f")]
     assert wire.carry_user(headers) == headers
     assert (wire.user_of("ann-1f"), wire.session_of("ann-1f")) == ("ann", "ann-1f")
+    assert not wire.is_background("ann-1f")
     assert (wire.user_of(None), wire.session_of("x" * 129)) == ("", None)

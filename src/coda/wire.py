@@ -14,6 +14,14 @@ MAX_SESSION_KEY_CHARS = 128
 USER_HEADER = "X-Coda-User"
 """The user's id, set by the gateway on every request that generates, and never by a client."""
 
+# The classes of service. A person waits for an interactive request, and nobody for the other kind.
+INTERACTIVE, BACKGROUND = CLASSES = ("interactive", "background")
+CLASS_HEADER = "X-Coda-Class"
+"""From a client, the class that it asks for. From the gateway, the class that it has granted.
+
+A request without it is interactive, and a worker of an earlier release ignores it.
+"""
+
 TOOLS_HEADER = "X-Coda-Tools"
 """A JSON list of tool names. A client that replays a trace says what the real answer called."""
 MAX_TOOLS = 32
@@ -58,22 +66,36 @@ def session_key(user: str, digest: str) -> str:
 
 
 def carry_user(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    """Append the user to the session header, the only text that vLLM hands to its scheduler.
+    """Add the user and the class to the session header, the only text that vLLM's scheduler gets.
 
-    A worker calls this on a request's ASGI headers. The separator is a line break, which no
-    header from the network can hold. Read `Request.session_id` only through the functions below.
+    A worker calls this on a request's ASGI headers.
     """
-    values, name = dict(headers), SESSION_HEADER.lower().encode()
-    if not (user := values.get(USER_HEADER.lower().encode())):
+    values, names = dict(headers), (SESSION_HEADER, USER_HEADER, CLASS_HEADER)
+    session, user, service_class = (
+        values.get(name.lower().encode(), b"").decode("latin-1") for name in names
+    )
+    if not user and service_class != BACKGROUND:
         return headers
-    others = [header for header in headers if header[0] != name]
-    return [*others, (name, values.get(name, b"") + b"\n" + user)]
+    name, packed = SESSION_HEADER.lower().encode(), session_id(session, user, service_class)
+    return [*(header for header in headers if header[0] != name), (name, packed.encode("latin-1"))]
+
+
+def session_id(session: str, user: str, service_class: str) -> str:
+    """The value of vLLM's `Request.session_id`. Read it only through the functions below.
+
+    The separator is a line break, which no header from the network can hold.
+    """
+    return f"{session}\n{user}\n{service_class}"
+
+
+def is_background(session_id: str | None) -> bool:
+    return session_id is not None and session_id.endswith(f"\n{BACKGROUND}")
 
 
 def user_of(session_id: str | None) -> str:
     """A request's user, or "" if unknown. Older gateways name it only as the key's prefix."""
-    key, _, user = (session_id or "").partition("\n")
-    return user or key.partition("-")[0]
+    key, _, rest = (session_id or "").partition("\n")
+    return rest.partition("\n")[0] or key.partition("-")[0]
 
 
 def session_of(session_id: str | None) -> str | None:

@@ -12,6 +12,7 @@ from coda import wire
 from coda.gateway.net.client import REQUEST_ID_HEADER, Client
 from coda.gateway.request.access import Caller
 from coda.gateway.request.body import Body
+from coda.gateway.request.classes import class_of
 from coda.gateway.request.fields import inspect
 from coda.gateway.request.identity import identify
 from coda.gateway.request.memory import Share
@@ -53,6 +54,7 @@ class Call:
     answer_memory: Share
     model: Model = ANY_MODEL
     trace_id: str | None = None
+    service_class: str = wire.INTERACTIVE
     wants_stream: bool = False
     session: str | None = None
     is_side_call: bool = False
@@ -76,6 +78,8 @@ class Call:
             prompt_tokens=self.size,
             started_at=started_at,
             trace_id=self.trace_id,
+            team=self.caller.team,
+            service_class=self.service_class,
         )
 
 
@@ -103,6 +107,7 @@ def prepare_call(
     if not endpoint.generates:
         return call
     call.wants_stream = fields.wants_stream
+    call.service_class = class_of(caller.service_class, headers, fields)
     call.size = fields.estimate_tokens(len(body.data))
     if trace := _TRACEPARENT.match(headers.get("traceparent", "")):
         call.trace_id = trace[1]
@@ -114,6 +119,7 @@ def prepare_call(
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
         call.session, call.is_side_call = identity
     call.headers += f"{wire.USER_HEADER}: {caller.id}\r\n"
+    call.headers += f"{wire.CLASS_HEADER}: {call.service_class}\r\n"
     if call.session and not call.is_side_call:
         call.headers += f"{wire.SESSION_HEADER}: {call.session}\r\n"
     if (stated := headers.get(wire.TOOLS_HEADER)) is not None:

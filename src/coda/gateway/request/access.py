@@ -34,6 +34,10 @@ class Caller(NamedTuple):
     name: str
     """From the key file, and so arbitrary text. A user without a name is shown by their id."""
     is_admin: bool = False
+    team: str = ""
+    """Arbitrary text, like the name. Empty for a user who is in no team."""
+    service_class: str = wire.INTERACTIVE
+    """The highest class that the user's requests can have."""
 
 
 ANYONE = Caller("anyone", "anyone")

@@ -60,6 +60,7 @@ class Fields(_EngineFields, gc=False):
 
     model: Raw = _ABSENT
     stream: Raw = _ABSENT
+    service_tier: Raw = _ABSENT
     tools: Raw = _ABSENT
     system: Raw = _ABSENT
     instructions: Raw = _ABSENT

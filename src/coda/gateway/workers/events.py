@@ -36,6 +36,10 @@ class Round:
     """An estimate, until the worker has reported it."""
     started_at: float
     trace_id: str | None = None
+    team: str = ""
+    """Untrusted text. Empty for a user who is in no team."""
+    service_class: str = wire.INTERACTIVE
+    """One of `wire.CLASSES`: the key's class, unless the request has lowered it."""
     decision: Decision[Worker] | None = None
     """The latest attempt's worker, and why it was chosen."""
     num_attempts: int = 0
