@@ -55,6 +55,17 @@ class Round:
     """These two turn False at the end, if the worker has reported the count."""
     cached_tokens: int | None = None
     """None where the worker did not say."""
+    client: str = "other"
+    """The kind of agent, such as `claude-code`, from a fixed list."""
+    loss_cause: str = ""
+    """Why a part of the session's last prompt was computed again, from a fixed list. Empty if none
+    was. This field and the next three are set by the time of `round_ended`.
+    """
+    loss_message: int | None = None
+    """The number of the first message that differs from the last round's, counted from 1."""
+    lost_tokens: int = 0
+    lost_ms: float = 0
+    """The estimated time that computing `lost_tokens` again took."""
     tools: Sequence[str] = ()
     status: int = CLIENT_LEFT
     """200 for a finished turn. A stream that broke has its error's status, whatever HTTP said."""
