@@ -99,8 +99,25 @@ def test_any_tree_of_shared_prefixes_matches_float64(geometry, data):
         (row, data.draw(st.integers(0, row - 1)), data.draw(prefixes))
         for row in range(1, len(lengths))
     ]
-    query_lens = [min(length, data.draw(st.sampled_from([1, 1, 1, 3]))) for length in lengths]
+    query_lens = [min(length, data.draw(st.sampled_from([1, 1, 3, 16, 17]))) for length in lengths]
     case = make_case(geometry, lengths, query_lens, shared=shared)
+    case.check(attend(case, [planned(case)]))
+
+
+@examples
+@given(geometries, dtypes, st.sampled_from([0, 0, 5, 700]), st.data())
+def test_unequal_drafts_match_float64(geometry, dtype, window, data):
+    contexts = data.draw(decode_lengths(geometry.block_size, longest=3000, max_rows=5))
+    query_lens = [data.draw(st.integers(1, 16) | st.just(40)) for _ in contexts]
+    case = make_case(geometry, np.add(contexts, query_lens).tolist(), query_lens, dtype)
+    case.check(attend(case, [planned(case, window=window)], window=window), window=window)
+
+
+@pytest.mark.parametrize("branch", [range(10, 14), range(14, 18)])
+def test_a_branch_of_a_prefix_that_more_requests_share_than_fit_a_piece(branch):
+    """Its requests lie in different pieces of the common prefix, and must agree on their parts."""
+    shared = [(row, 0, 640) for row in range(1, 19)] + [(row, branch[0], 1280) for row in branch]
+    case = make_case(Geometry(8, 1, 16, 32), [1300] * 19, shared=shared)
     case.check(attend(case, [planned(case)]))
 
 
@@ -173,8 +190,18 @@ def test_decode_pieces_stay_near_equal_beside_a_prefill(threads):
     assert len(decode) > 8 * 8
 
 
-def test_shared_blocks_are_read_once():
-    starts, lengths, table = long_step([5000, 6000, 7000, 8000])
+def test_a_token_and_its_drafts_read_their_kv_once_on_all_threads(threads):
+    threads(8)
+    step = long_step([60_000, 9000, 300, 3000], [16, 5, 1, 64])
+    launch = plan(Geometry(32, 4, 128, 32), *step)
+    requests = launch.pieces[:, pieces.REQUEST]
+    assert tokens_read(launch)[requests < 3].sum() == 69_300
+    assert (requests == 0).sum() > 8 * 8
+
+
+@pytest.mark.parametrize("query_lens", [[1, 1, 1, 1], [8, 1, 16, 3]])
+def test_shared_blocks_are_read_once(query_lens):
+    starts, lengths, table = long_step([5000, 6000, 7000, 8000], query_lens)
     table[1:3, :32] = table[0, :32]
     table[2, :64] = table[0, :64]
     assert tokens_read(plan(SMALL, starts, lengths, table)).sum() == 26_000 - 1024 - 2048

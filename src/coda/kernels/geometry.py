@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+MAX_DECODE_TOKENS = 16
+"""A request with up to this many query tokens is decoding: it has one token and its drafts."""
+
 
 @dataclass(frozen=True, slots=True)
 class Geometry:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from coda.engine.guard import Guard
+from coda.kernels.geometry import MAX_DECODE_TOKENS
 from coda.policy.cohorts import CompatibilityAware
 from coda.settings import Attention
 
@@ -44,20 +45,22 @@ class Planner:
 
     def divide(self, starts: np.ndarray, lengths: np.ndarray, *, any_order: bool) -> Division:
         """With `any_order`, the backend can gather a cohort from rows that are not adjacent."""
-        decoding = starts[1:] - starts[:-1] == 1
+        query_lens = starts[1:] - starts[:-1]
         division = WHOLE
         if guard.is_sound:
             with guard:
-                division = self._choose(lengths, decoding, any_order)
+                division = self._choose(lengths, query_lens, any_order)
         # vLLM's dummy batches have no context.
-        if self.counts and (lengths[decoding] > 1).any():
+        decoding = (query_lens > 0) & (query_lens <= MAX_DECODE_TOKENS) & (lengths > query_lens)
+        if self.counts and decoding.any():
             _steps[division.plan] += 1
         return division
 
-    def _choose(self, lengths: np.ndarray, decoding: np.ndarray, any_order: bool) -> Division:
+    def _choose(self, lengths: np.ndarray, query_lens: np.ndarray, any_order: bool) -> Division:
         if self.plan == Attention.BALANCED:
             return BALANCED
-        if self.plan == Attention.COHORTS and self.cohorts is not None and decoding.all():
+        # The profile's models of cohorts are of steps without drafts.
+        if self.plan == Attention.COHORTS and self.cohorts is not None and (query_lens == 1).all():
             ordered = np.sort(lengths)
             if (any_order or (ordered == lengths).all()) and (cut := self.cohorts.choose(ordered)):
                 return Division(Attention.COHORTS, cut)

@@ -8,7 +8,7 @@ import torch
 from coda.kernels.cpu.cache import KINDS, as_rows, check_cache
 from coda.kernels.cpu.kernel import LAUNCH, kernel, scratch_floats
 from coda.kernels.cpu.native import run_on_threads
-from coda.kernels.cpu.pieces import PIECE_ROWS, cut
+from coda.kernels.cpu.pieces import cut, piece_tokens
 from coda.kernels.cpu.simd import LANES
 from coda.kernels.geometry import Geometry
 
@@ -42,7 +42,8 @@ def plan(
     Args:
         geometry: The layers' heads and blocks.
         query_starts: `[requests + 1]`. Request `i` has query tokens `[starts[i], starts[i + 1])`,
-            which are the last of its context.
+            which are the last of its context. A request with up to `MAX_DECODE_TOKENS` of them
+            is decoding, and its KV is read once for them all.
         lengths: `[requests]` context lengths, this step's tokens included. A row of length 0 is
             padding, and its output is zero.
         block_table: `[requests, max_blocks]`. It must not change while the launch is in use.
@@ -68,7 +69,7 @@ def plan(
         balanced,
         balanced and share_prefixes,
     )
-    max_rows = -(-max(PIECE_ROWS, group) // LANES) * LANES
+    max_rows = -(-piece_tokens(group) * group // LANES) * LANES
     # torch aligns to cache lines, numpy does not.
     scratch = torch.empty(num_threads * max_rows * scratch_floats(head_size), dtype=torch.float32)
     parts = np.empty((num_slots, geometry.num_heads, head_size + 2), np.float32)
