@@ -100,6 +100,10 @@ class SloFirstOptions:
     """A user with many more requests than the others yields to them."""
 
 
+MAX_DRAFTS = 15
+"""Coda's attention kernels take rows of up to 16 tokens: the last token and its drafts."""
+
+
 @dataclass(frozen=True, slots=True)
 class DraftOptions:
     """What only speculation reads."""

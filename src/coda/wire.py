@@ -132,6 +132,18 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     """By where they were cached: `gpu`, `dram`, `disk` or `other`."""
 
 
+class Drafts(msgspec.Struct, frozen=True):
+    """A worker's speculation. A draft is a guess at a next token, which the model verifies."""
+
+    method: str = ""
+    """vLLM's name for the drafter, such as `suffix` or `mtp`."""
+    max_drafts: int = 0
+    """The most that a step verifies for one request."""
+    verified: int = 0
+    """Since boot."""
+    accepted: int = 0
+
+
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """A worker's state between two steps. The answer waits for the running step to end."""
 
@@ -147,6 +159,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     room_tokens: int | None = None
     """Free KV memory in tokens, less what the waiting requests need. Negative in overload."""
     decode_lengths: list[int] = []
+    tokens_per_step: float = 1.0
+    """The tokens that a decoding request gained in a step, as a mean over the latest steps."""
     sessions: dict[str, Residency] = {}
     """The most recently active sessions that have any prefix left, by session key."""
     knows_sessions: bool = True
@@ -164,6 +178,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """For the requests that have waited longest so far, and those whose wait has just ended."""
     observed: dict[str, int] = {}
     """While observing: by kind, the decisions seen and those that Coda would have changed."""
+    drafts: Drafts | None = None
+    """None if the worker does not speculate."""
 
 
 class NoSnapshot(msgspec.Struct, frozen=True):

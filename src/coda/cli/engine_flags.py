@@ -13,6 +13,7 @@ from coda.engine.start import models, own_flags
 from coda.errors import UserError
 from coda.settings import (
     DEFAULT_PRESET,
+    MAX_DRAFTS,
     PRESETS,
     Admission,
     Attention,
@@ -20,6 +21,7 @@ from coda.settings import (
     PrefillCost,
     Reclaim,
     Slo,
+    Speculation,
     WorkerSettings,
     parse_size,
     preset,
@@ -34,7 +36,32 @@ ModelAndFlags = Annotated[
 
 
 @dataclass(frozen=True)
-class Switches:
+class DraftFlags:
+    """The switches of speculation. They change what a step costs, so `coda profile` has them."""
+
+    speculation: Annotated[
+        Speculation | None, Option(help="Where drafts come from. --speculative-config wins.")
+    ] = None
+    max_drafts: Annotated[
+        int | None,
+        Option(min=1, max=MAX_DRAFTS, help="The most drafts that a step verifies for a request."),
+    ] = None
+    size_drafts: Annotated[
+        bool | None, Option(help="Verify only as many drafts as pay for their cost.")
+    ] = None
+    share_drafts: Annotated[
+        bool | None, Option(help="Draft from other users' responses too, never across salts.")
+    ] = None
+    tuned_backend: Annotated[
+        bool | None, Option(help="Use the attention backend that verifies drafts fastest.")
+    ] = None
+
+    def apply(self, preset_name: str) -> Policy:
+        return preset(preset_name).override(**_given(self))
+
+
+@dataclass(frozen=True)
+class Switches(DraftFlags):
     """Each overrides one mechanism of the preset."""
 
     admission: Annotated[
@@ -68,9 +95,6 @@ class Switches:
         bool | None, Option(help="A user with many more requests than the others yields.")
     ] = None
 
-    def apply(self, preset_name: str) -> Policy:
-        return preset(preset_name).override(**_given(self))
-
 
 @dataclass(frozen=True)
 class SloFlags:
@@ -84,7 +108,7 @@ class SloFlags:
         return Slo(*_given(self).values())
 
 
-def as_flags(*groups: "Switches | SloFlags | TierFlags") -> list[str]:
+def as_flags(*groups: "DraftFlags | SloFlags | TierFlags") -> list[str]:
     """Turn the parsed groups back into flags, for a worker's command line."""
     flags = []
     for name, value in (item for group in groups for item in _given(group).items()):
@@ -96,7 +120,7 @@ def as_flags(*groups: "Switches | SloFlags | TierFlags") -> list[str]:
     return flags
 
 
-def _given(group: "Switches | SloFlags | TierFlags") -> dict[str, Any]:
+def _given(group: "DraftFlags | SloFlags | TierFlags") -> dict[str, Any]:
     """The flags that were set. Refuses a number out of range."""
     given = {name: value for name, value in asdict(group).items() if value is not None}
     for name, value in given.items():

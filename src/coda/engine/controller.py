@@ -124,9 +124,13 @@ class Controller:
         self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
         self._notify(lambda mechanism: mechanism.after_step(output))
 
-    def on_output(self, output: ModelRunnerOutput) -> None:
+    def on_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         with self.guard:
-            self.view.tokens_per_step.observe(output.sampled_token_ids or ())
+            sampled, drafts = output.sampled_token_ids or (), step.scheduled_spec_decode_tokens
+            self.view.tokens_per_step.observe(sampled)
+            for request_id, tokens in zip(output.req_ids, sampled, strict=False) if drafts else ():
+                self.counters["drafts_verified"] += len(drafts.get(request_id, ()))
+                self.counters["drafts_accepted"] += len(tokens[1:])
 
     def on_preemption(self, request: Request) -> None:
         self._notify(lambda mechanism: mechanism.on_preemption(request))

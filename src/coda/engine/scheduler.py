@@ -85,7 +85,7 @@ class CodaScheduler(Scheduler):
         return output
 
     def update_from_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> Any:
-        self.coda.on_output(output)
+        self.coda.on_output(step, output)
         return super().update_from_output(step, output)
 
     def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:

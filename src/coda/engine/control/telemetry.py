@@ -14,7 +14,7 @@ from coda.engine.controller import Controller
 from coda.engine.tiers.peers import host_id
 from coda.policy.admission import Prefix
 from coda.policy.reclaim import Session
-from coda.wire import ACTIVE, Residency, RoundEnd, Snapshot, TierUsage, Wait
+from coda.wire import ACTIVE, Drafts, Residency, RoundEnd, Snapshot, TierUsage, Wait
 
 MAX_PUBLISHED_SESSIONS = 256
 """Each session in a snapshot costs the engine's loop some microseconds."""
@@ -45,6 +45,7 @@ class Telemetry:
                 for r in self._view.running
                 if not r.is_prefill_chunk
             ],
+            tokens_per_step=self._view.tokens_per_step.mean,
             sessions=sessions,
             knows_sessions=controller.residency is not None,
             room_tokens=room,
@@ -65,6 +66,7 @@ class Telemetry:
             tiers=tiers,
             waits=self._waits(),
             observed=dict(controller.guard.observed),
+            drafts=self._drafts(),
         )
 
     def end_rounds(self, ends: list[RoundEnd]) -> None:
@@ -91,6 +93,17 @@ class Telemetry:
         size, total = layout.block_bytes, layout.pool.num_gpu_blocks - 1  # One is the null block.
         used = total - layout.pool.get_num_free_blocks()
         return {"gpu": TierUsage(used * size, total * size), **usage}
+
+    def _drafts(self) -> Drafts | None:
+        if not (drafter := self._view.config.speculative_config):
+            return None
+        counters = self._controller.counters
+        return Drafts(
+            method=str(drafter.method),
+            max_drafts=drafter.num_speculative_tokens,
+            verified=counters["drafts_verified"],
+            accepted=counters["drafts_accepted"],
+        )
 
     def _waits(self) -> list[Wait]:
         waits, guard = self._controller.waits, self._controller.waits_guard
