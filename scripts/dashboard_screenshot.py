@@ -67,12 +67,15 @@ class Worker:
             return web.json_response({"data": [{"id": "qwen3-coder"}]})
         job, tokens = self.jobs.pop(request.headers["X-Request-Id"]), asyncio.Queue()
         job.session = request.headers[wire.SESSION_HEADER]
-        job.on_token = lambda: tokens.put_nowait(TOKEN)
+        job.on_token = lambda count: tokens.put_nowait([TOKEN] * count)
         self.engine.submit(job)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        for _ in range(job.output_tokens):
-            await response.write(await tokens.get())
+        num_left = job.output_tokens
+        while num_left:
+            events = await tokens.get()
+            num_left -= len(events)
+            await response.write(b"".join(events))
         await response.write(b"data: [DONE]\n\n")
         return response
 

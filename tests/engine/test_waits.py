@@ -139,7 +139,7 @@ def test_causes_add_up_to_the_wait_and_no_decision_changes(preset, is_async):
             hashes = context(rng.randrange(8), rng.randint(2, 20))
             rig.add(name, hashes, output=rng.randint(1, 80), session=name)
             arrived_ms = rig.clock.now_ms
-            rig.jobs[name].on_token = lambda: waited_ms.setdefault(
+            rig.jobs[name].on_token = lambda _: waited_ms.setdefault(
                 name, rig.clock.now_ms - arrived_ms
             )
 

@@ -2,21 +2,19 @@
 
 import asyncio
 import io
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
-from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from coda import wire
-from coda.bench.metrics import CacheCounts, Record
+from coda.bench import counters
+from coda.bench.metrics import Record
 from coda.bench.workload import Step
 from coda.errors import UserError
-from coda.wire import tier_of
 
 RETRY_PAUSES_S = (0.5, 1.0)
 """As in the official OpenAI and Anthropic clients. `Retry-After` overrides them."""
@@ -27,8 +25,6 @@ MAX_EVENT_BYTES = 2**27
 LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 _VLLM_FIELDS = {"ignore_eos": True, "return_token_ids": True}
-_HITS_METRIC = "vllm:prompt_tokens_cached_by_source_total"
-_LOOKUPS_METRIC = "vllm:prefix_cache_queries_total"
 
 
 class Model(msgspec.Struct):
@@ -133,21 +129,13 @@ class Client:
             )
         return models[0]
 
-    async def cache_counts(self) -> CacheCounts | None:
-        """vLLM's counters since its start, or None where the server has none."""
+    async def read_counters(self) -> counters.Counters | None:
+        """vLLM's counters since its start, or None if they cannot be read."""
         try:
             async with self._http.get(self._url / "metrics", timeout=LOOKUP_TIMEOUT) as response:
-                lines = (await response.text()).splitlines()
-            wanted = "\n".join(x for x in lines if x.startswith((_HITS_METRIC, _LOOKUPS_METRIC)))
-            samples = [s for f in text_string_to_metric_families(wanted) for s in f.samples]
+                return counters.parse(await response.text()) if response.ok else None
         except (aiohttp.ClientError, TimeoutError, ValueError):
             return None
-        hits: dict[str, float] = defaultdict(float)
-        for sample in samples:
-            if sample.name == _HITS_METRIC:
-                hits[tier_of(sample.labels.get("source", ""))] += sample.value
-        lookups = sum(sample.value for sample in samples if sample.name == _LOOKUPS_METRIC)
-        return CacheCounts(lookups, hits) if hits else None
 
     async def complete(
         self,

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
+from coda.bench import counters
 from coda.bench.client import Client, RequestError
-from coda.bench.metrics import CacheCounts, Record, Result, summarize
+from coda.bench.metrics import Record, Result, summarize
 from coda.bench.prompts import Context
 from coda.bench.workload import MAX_AGENTS, Agent, Load, Step, Workload, fitting_flags
 from coda.errors import UserError
 from coda.settings import Slo
 from coda.traces.model import Session
-from coda.wire import TIERS
 
 PAUSE_AFTER_FAILURE_S = 1.0
 """Keeps agents from racing through their sessions while a server is down."""
@@ -63,7 +63,7 @@ class _Run:
         self._records: list[Record] = []
         self._num_completed = self._num_failed = self._num_ended_early = self._num_without_ids = 0
         self._fatal: RequestError | None = None
-        self._counts_before: CacheCounts | None = None
+        self._counts_before: counters.Counters | None = None
         self._started = 0.0
 
     def _now_s(self) -> float:
@@ -71,10 +71,10 @@ class _Run:
 
     async def measure(self, slo: Slo, on_progress: OnProgress) -> Result:
         if not self._load.warmup_s:
-            self._counts_before = await self._client.cache_counts()
+            self._counts_before = await self._client.read_counters()
         self._started = time.monotonic()
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._play(agent)) for agent in self._agents]
+            tasks = [group.create_task(self._play(*each)) for each in enumerate(self._agents)]
             tasks.append(group.create_task(self._show_progress(on_progress)))
             if self._load.warmup_s:
                 tasks.append(group.create_task(self._count_after_warmup()))
@@ -91,7 +91,7 @@ class _Run:
             )
         if end_s <= self._load.warmup_s:
             raise UserError("Stopped during the warm-up, so nothing was measured.")
-        cache = _difference(self._counts_before, await self._client.cache_counts())
+        grown = counters.growth(self._counts_before, await self._client.read_counters())
         result = summarize(
             self._records,
             self._workload,
@@ -99,7 +99,8 @@ class _Run:
             end_s=end_s,
             wall_s=self._now_s(),
             simulated=False,
-            cache=cache,
+            cache=counters.cache_counts(grown),
+            tokens_per_step=counters.tokens_per_step(grown),
         )
         return replace(result, model=self._model, notes=self._notes(end_s))
 
@@ -110,24 +111,19 @@ class _Run:
 
     async def _count_after_warmup(self) -> None:
         await asyncio.sleep(self._load.warmup_s)
-        self._counts_before = await self._client.cache_counts()
+        self._counts_before = await self._client.read_counters()
 
-    async def _play(self, agent: Agent) -> None:
+    async def _play(self, number: int, agent: Agent) -> None:
         await asyncio.sleep(agent.start_s)
         for replay in agent.replays:
             context = Context(self._workload.system_tokens, self._id, replay.number)
             for step in replay.steps:
-                succeeded = await self._send(f"bench-{self._id:x}-{replay.number}", context, step)
+                succeeded = await self._send(number, replay.number, context, step)
                 await asyncio.sleep(max(step.gap_s, 0 if succeeded else PAUSE_AFTER_FAILURE_S))
 
-    async def _send(self, session: str, context: Context, step: Step) -> bool:
-        new_tokens = context.advance(step)
-        record = Record(
-            window_start_s=self._load.warmup_s,
-            sent_s=self._now_s(),
-            prompt_tokens=step.prompt_tokens,
-            new_tokens=new_tokens,
-        )
+    async def _send(self, agent: int, replay: int, context: Context, step: Step) -> bool:
+        session, new_tokens = f"bench-{self._id:x}-{replay}", context.advance(step)
+        record = Record.begin(self._workload, agent, replay, step, self._now_s(), new_tokens)
         self._records.append(record)
         try:
             token_ids = await self._client.complete(
@@ -193,13 +189,3 @@ def _advice(status: int | None) -> str:
     if status in (404, 405):
         return "Check --url and --model. The server must offer /v1/completions."
     return "It must stream /v1/completions from token ids. If prompts are too long, lower --scale."
-
-
-def _difference(before: CacheCounts | None, after: CacheCounts | None) -> CacheCounts | None:
-    if before is None or after is None:
-        return None
-    hits = {tier: n - before.hit_tokens.get(tier, 0) for tier, n in after.hit_tokens.items()}
-    if min(hits.values()) < 0:  # A worker restarted, and its counters with it.
-        return None
-    known = {tier: tokens for tier, tokens in hits.items() if tokens or tier in TIERS}
-    return CacheCounts(after.prompt_tokens - before.prompt_tokens, known)

@@ -4,17 +4,19 @@ Times are seconds since the run began. The window is the measured part, after th
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from coda.bench.workload import Load, Workload, check_range
+from coda.bench.workload import Load, Step, Workload, check_range
 from coda.settings import Slo
 from coda.wire import TIERS
 
 RESULT_VERSION = 1
+USER_TPS_SHARE = 0.9
+"""The share of requests that reach `user_tps`."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -27,6 +29,11 @@ class Record:
     prompt_tokens: int
     new_tokens: int
     """The part of the prompt that is new to its session."""
+    agent: int = 0
+    replay: int = 0
+    task: int = 0
+    """Its number in the replayed session."""
+    ends_task: bool = True
     cached_tokens: int | None = None
     first_token_s: float | None = None
     last_token_s: float | None = None
@@ -36,6 +43,29 @@ class Record:
     window_tokens: float = 0
     longest_wait_s: float = 0
     """The longest wait for a token, among those that ended in the window."""
+
+    @classmethod
+    def begin(
+        cls, workload: Workload, agent: int, replay: int, step: Step, now_s: float, new_tokens: int
+    ) -> "Record":
+        return cls(
+            window_start_s=workload.load.warmup_s,
+            sent_s=now_s,
+            prompt_tokens=step.prompt_tokens,
+            new_tokens=new_tokens,
+            agent=agent,
+            replay=replay,
+            task=step.task,
+            ends_task=step.ends_task,
+        )
+
+    @property
+    def in_window(self) -> bool:
+        return self.ended_s is None or self.ended_s >= self.window_start_s
+
+    @property
+    def is_answered(self) -> bool:
+        return self.ended_s is not None and self.error is None
 
     def add_tokens(self, now_s: float, count: int) -> None:
         if now_s >= self.window_start_s:
@@ -71,6 +101,11 @@ class Record:
         if self.output_tokens < 2:
             return None
         return (self.last_token_s - self.first_token_s) / (self.output_tokens - 1)
+
+    def output_tps(self, now_s: float) -> float:
+        """Its output over its whole time, queueing included. A failed request delivered nothing."""
+        taken_s = (now_s if self.ended_s is None else self.ended_s) - self.sent_s
+        return self.output_tokens / taken_s if self.error is None and taken_s > 0 else 0.0
 
     def meets(self, slo: Slo, now_s: float) -> bool:
         """Whether the request met the SLO or, if unfinished, still keeps to it."""
@@ -113,11 +148,65 @@ class Spread:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """What one run did of one task: enough to compare runs on the same work afterwards."""
+
+    agent: int
+    replay: int
+    number: int
+    """With `replay`, it names the same task in every run of one workload."""
+    round_s: list[float]
+    """The whole-request time of each round that was sent."""
+    answered: int
+    """How many rounds were answered before the first that failed or was still open."""
+    is_finished: bool
+    in_window: bool
+    """Whether any of its rounds was open during the window."""
+    window_rounds: int
+    """How many of its rounds were completed in the window."""
+
+    @classmethod
+    def of(cls, records: Sequence[Record], end_s: float) -> "Task":
+        """A request that failed is never answered, so it counts like one that is starved.
+
+        It takes all the time until the run's end, which leaves none for the task's later rounds.
+        """
+        first = records[0]
+        round_s, answered = [0.0] * len(records), 0
+        for index, record in enumerate(records):
+            if record.ended_s is None or record.error is not None:
+                round_s[index] = end_s - record.sent_s
+                break
+            round_s[index] = record.ended_s - record.sent_s
+            answered += 1
+        return cls(
+            agent=first.agent,
+            replay=first.replay,
+            number=first.task,
+            round_s=[round(seconds, 4) for seconds in round_s],
+            answered=answered,
+            is_finished=answered == len(records) and records[-1].ends_task,
+            in_window=records[-1].in_window,
+            window_rounds=sum(r.in_window and r.is_answered for r in records),
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
-    """The object that `--json` prints. docs/bench.md defines each key."""
+    """The object that `--json` prints. docs/bench.md defines each key.
+
+    A field that was added after a release has a default, so that stored results still open.
+    """
 
     version: int = RESULT_VERSION
     simulated: bool
+    task_s: Spread = Spread()
+    """Of the tasks that this run reached. To compare runs, use `coda.bench.compare`."""
+    tasks: int = 0
+    tasks_unfinished: int = 0
+    rounds_per_hour: float | None = None
+    user_tps: float | None = None
+    tokens_per_step: float | None = None
     requests: int
     failed: int
     unfinished: int
@@ -137,11 +226,17 @@ class Result:
     window_s: float
     wall_s: float
     rounds_left_out: int
+    rounds_in_trace: int | None = None
+    token_share_left_out: float | None = None
     errors: dict[str, int]
     load: Load
     slo: Slo
     model: str | None = None
     notes: list[str] = field(default_factory=list)
+    knows_tasks: bool = True
+    """False if the trace does not say where tasks begin, so that each round counted as one."""
+    workload_id: str | None = None
+    task_log: list[Task] = field(default_factory=list, repr=False)
 
 
 def summarize(
@@ -153,11 +248,12 @@ def summarize(
     wall_s: float,
     simulated: bool,
     cache: CacheCounts | None = None,
+    tokens_per_step: float | None = None,
 ) -> Result:
     """Measures from the warm-up's end to `end_s`, after which no record may have changed."""
     start_s = workload.load.warmup_s
     window_s = end_s - start_s
-    seen = [r for r in records if r.ended_s is None or r.ended_s >= start_s]
+    seen = [r for r in records if r.in_window]
     failed = [r for r in seen if r.error is not None]
     served = [r for r in seen if r.error is None]
     completed = [r for r in served if r.ended_s is not None]
@@ -175,8 +271,17 @@ def summarize(
     # Late requests with no token count with their wait so far: starving one must not lower TTFT.
     starving = [r for r in overdue if r.first_token_s is None]
     started = [r for r in served if r.first_token_s is not None and r.first_token_s >= start_s]
+    rates = [r.output_tps(end_s) for r in completed + failed + overdue]
+    task_log = _task_log(records, end_s)
+    tasks = [task for task in task_log if task.in_window]
     return Result(
         simulated=simulated,
+        task_s=Spread.of([math.fsum(task.round_s) for task in tasks]),
+        tasks=len(tasks),
+        tasks_unfinished=sum(not task.is_finished for task in tasks),
+        rounds_per_hour=len(completed) / window_s * 3600,
+        user_tps=float(np.quantile(rates, 1 - USER_TPS_SHARE, method="lower")) if rates else None,
+        tokens_per_step=tokens_per_step,
         requests=len(completed),
         failed=len(failed),
         unfinished=len(unfinished),
@@ -202,10 +307,22 @@ def summarize(
         window_s=window_s,
         wall_s=wall_s,
         rounds_left_out=workload.num_left_out,
+        rounds_in_trace=workload.num_rounds + workload.num_left_out,
+        token_share_left_out=workload.token_share_left_out,
         errors=dict(Counter(r.error for r in failed if r.error).most_common(10)),
         load=workload.load,
         slo=slo,
+        knows_tasks=workload.knows_tasks,
+        workload_id=workload.id,
+        task_log=task_log,
     )
+
+
+def _task_log(records: Sequence[Record], end_s: float) -> list[Task]:
+    by_task: dict[tuple[int, int], list[Record]] = defaultdict(list)
+    for record in records:
+        by_task[record.replay, record.task].append(record)
+    return [Task.of(rounds, end_s) for rounds in by_task.values()]
 
 
 def _reuse(completed: Sequence[Record], cache: CacheCounts | None) -> dict[str, float | None]:

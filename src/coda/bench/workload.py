@@ -1,14 +1,16 @@
 """Decides which requests are sent when. The live or simulated driver has the clock and the I/O."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from coda.errors import UserError
-from coda.traces.model import SYSTEM_PREFIX_TOKENS, Session
+from coda.traces.model import SYSTEM_PREFIX_TOKENS, Round, Session, task_numbers
 
 MAX_AGENTS = 10_000
 MAX_RATE = 10_000
@@ -68,6 +70,9 @@ class Step:
     tools: tuple[str, ...] | None
     gap_s: float
     """The pause after the response."""
+    task: int = 0
+    """Which of the session's tasks it belongs to."""
+    ends_task: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +105,27 @@ class Workload:
                 f"No round fits in a context of {load.max_context or MAX_CONTEXT_TOKENS:,} tokens. "
                 f"Shrink them with {fitting_flags(sessions, load)}."
             )
+        kept_tokens = sum(s.prompt_tokens + s.output_tokens for x in self._scripts for s in x)
+        all_tokens = sum(sum(_scaled(r, load)) for session in sessions for r in session)
+        self.token_share_left_out = 1 - kept_tokens / all_tokens
+        self.knows_tasks = any(r.tools is not None or r.trigger for s in sessions for r in s)
         self._orders: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def id(self) -> str:
+        """Equal for two workloads that give each agent the same rounds and gaps."""
+        load = self.load
+        drawn = [
+            load.seed % 2**53,
+            load.agents or 0,
+            load.rate or 0,
+            load.end_s if load.rate else 0,
+        ]
+        digest = hashlib.sha256(np.array(drawn, float).tobytes())
+        for steps in self._scripts:
+            rows = [(s.prompt_tokens, s.output_tokens, s.gap_s, s.task) for s in steps]
+            digest.update(np.array(rows, float).tobytes())
+        return digest.hexdigest()[:16]
 
     def agents(self) -> list[Agent]:
         """All agents of the run, in the order in which they start."""
@@ -148,19 +173,29 @@ class Workload:
 
 
 def _script(session: Session, load: Load) -> list[Step]:
-    steps = []
+    steps: list[Step] = []
     compacted = False
     max_gap_s = math.inf if load.max_gap_s is None else load.max_gap_s
-    for round_ in session:
+    for round_, task in zip(session, task_numbers(session), strict=True):
         compacted |= round_.after_compaction  # It carries over if this round is left out.
-        prompt_tokens = max(1, round(round_.input_tokens * load.scale))
-        output_tokens = max(1, round(round_.output_tokens * load.output_scale))
+        prompt_tokens, output_tokens = _scaled(round_, load)
         if prompt_tokens + output_tokens > (load.max_context or MAX_CONTEXT_TOKENS):
             continue
         gap_s = 0.0 if round_ is session[-1] else min((round_.gap_ms or 0) / 1000, max_gap_s)
-        steps.append(Step(prompt_tokens, output_tokens, compacted, round_.tool_names, gap_s))
+        tools = round_.tool_names
+        steps.append(Step(prompt_tokens, output_tokens, compacted, tools, gap_s, task, False))
         compacted = False
+    for index in {step.task: index for index, step in enumerate(steps)}.values():
+        steps[index] = replace(steps[index], ends_task=True)
     return steps
+
+
+def _scaled(round_: Round, load: Load) -> tuple[int, int]:
+    """The lengths of a round's prompt and output in this load."""
+    return (
+        max(1, round(round_.input_tokens * load.scale)),
+        max(1, round(round_.output_tokens * load.output_scale)),
+    )
 
 
 def fitting_flags(sessions: Sequence[Session], load: Load) -> str:

@@ -8,6 +8,7 @@ from coda.bench.workload import Step
 class Conversation:
     def __init__(self, system_tokens: int, block_size: int, replay: int) -> None:
         self._system_tokens, self._block_size = system_tokens, block_size
+        self.replay = replay
         self._prefix, self._serial = (replay + 1).to_bytes(4), count()
         self.block_hashes: list[bytes] = []
         self._num_tokens = 0

@@ -66,6 +66,7 @@ class Simulation:
         ]
         self._placement = Placement(self.workers, Router(policy.routing))
         self._block_size, self._request_ids = capacity.block_size, count()
+        self._num_steps = 0  # In the window. A step counts once for each request that it served.
 
     def run(self, slo: Slo) -> Result:
         started, load = time.perf_counter(), self.workload.load
@@ -80,6 +81,7 @@ class Simulation:
         measured = [r for r in self.rounds if (r.record.ended_s or -1) >= load.warmup_s]
         for round_ in measured:
             hits.update(round_.hit_tokens)
+        num_tokens = sum(round_.record.window_tokens for round_ in self.rounds)
         return summarize(
             [round_.record for round_ in self.rounds],
             self.workload,
@@ -88,6 +90,7 @@ class Simulation:
             wall_s=time.perf_counter() - started,
             simulated=True,
             cache=CacheCounts(sum(r.step.prompt_tokens for r in measured), hits),
+            tokens_per_step=num_tokens / self._num_steps if self._num_steps else None,
         )
 
     def _script(self, agent: Agent) -> Iterator[tuple[str, Conversation, Step]]:
@@ -102,15 +105,16 @@ class Simulation:
         if (turn := next(script, None)) is None:
             return
         (session, conversation, step), clock = turn, self.clock
-        record = Record(
-            window_start_s=self.workload.load.warmup_s,
-            sent_s=clock.now_ms / 1e3,
-            prompt_tokens=step.prompt_tokens,
-            new_tokens=conversation.advance(step),
-        )
+        new_tokens, replay = conversation.advance(step), conversation.replay
+        record = Record.begin(self.workload, agent, replay, step, clock.now_ms / 1e3, new_tokens)
         ticket = self._placement.place(session, step.prompt_tokens)
         assert ticket is not None
         engine = ticket.decision.worker.engine
+
+        def on_token(num_tokens: int) -> None:
+            now_s = clock.now_ms / 1e3
+            record.add_tokens(now_s, num_tokens)
+            self._num_steps += now_s >= record.window_start_s
 
         def on_end(ticket: Ticket[Worker] = ticket) -> None:
             record.cached_tokens = sum(job.hit_tokens.values())
@@ -128,7 +132,7 @@ class Simulation:
             output_tokens=step.output_tokens,
             block_hashes=conversation.block_hashes,
             new_hash=conversation.new_hash,
-            on_token=lambda: record.add_tokens(clock.now_ms / 1e3, 1),
+            on_token=on_token,
             on_end=on_end,
         )
         self.rounds.append(Round(agent, session, step, record, ticket.decision, job.hit_tokens))

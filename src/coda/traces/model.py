@@ -2,6 +2,8 @@
 
 import re
 import sys
+from enum import StrEnum
+from itertools import accumulate, pairwise
 
 import msgspec
 
@@ -11,6 +13,13 @@ SYSTEM_PREFIX_TOKENS = 15_000
 """The prefix that all sessions share: about the size of Claude Code's system prompt and tools."""
 
 _TOOL_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_TOOL_NAME_CHARS}}}", re.ASCII)
+
+
+class Trigger(StrEnum):
+    """What made the agent send a round."""
+
+    USER_MESSAGE = "user_message"
+    TOOL_RESULT = "tool_result"
 
 
 class ToolCall(msgspec.Struct, gc=False):
@@ -31,6 +40,7 @@ class Round(msgspec.Struct, gc=False):
     """From this response's end to the next request."""
     after_compaction: bool = False
     """The agent has just replaced its history with a summary."""
+    trigger: Trigger | None = None
 
     @property
     def tool_names(self) -> tuple[str, ...] | None:
@@ -45,6 +55,23 @@ def tool_name(name: str) -> str:
     if name.startswith("mcp__"):
         return "mcp"
     return sys.intern(name) if _TOOL_NAME.fullmatch(name) else "other"
+
+
+def task_numbers(session: Session) -> list[int]:
+    """For each round, which of the session's tasks it belongs to, from 0.
+
+    A task is what an agent does between two messages of a person. It ends with a round that calls
+    no tool, or when the person interrupts. Where a trace names neither tools nor triggers, each
+    round is a task.
+    """
+
+    def starts_task(previous: Round, current: Round) -> bool:
+        if previous.tools is None:
+            return current.trigger is not Trigger.TOOL_RESULT
+        return not previous.tools or current.trigger is Trigger.USER_MESSAGE
+
+    starts = (starts_task(*pair) for pair in pairwise(session))
+    return list(accumulate(starts, initial=0))[: len(session)]
 
 
 def reusable_tokens(previous: Round, current: Round) -> int:

@@ -46,7 +46,8 @@ class Job:
     block_hashes: list[bytes]
     """Of the prompt's whole blocks. The worker appends those of the output."""
     new_hash: Callable[[], bytes]
-    on_token: Callable[[], None] = lambda: None
+    on_token: Callable[[int], None] = lambda _: None
+    """Called once for each step that gives the request tokens, with how many."""
     on_end: Callable[[], None] = lambda: None
     hit_tokens: dict[str, int] = field(default_factory=dict)
     """The prompt tokens found in each tier. They are known once it is admitted."""
@@ -153,8 +154,8 @@ class VirtualWorker:
                 job = self._jobs[result.request_id]
                 if result.prefill_stats is not None:
                     job.hit_tokens["gpu"] = result.prefill_stats.num_local_cached_tokens
-                for _ in result.new_token_ids:
-                    job.on_token()
+                if result.new_token_ids:
+                    job.on_token(len(result.new_token_ids))
                 if result.finished:
                     del self._jobs[result.request_id]
                     self._num_unsettled = SETTLING_STEPS
@@ -206,7 +207,7 @@ class VirtualWorker:
         self._num_skippable -= 1
         self._num_skipped += 1
         for job in self._rows:
-            job.on_token()
+            job.on_token(1)
         if self._ended_transfers:  # A real step would have reported them at its end.
             self._catch_up()
             self.end_step(SchedulerOutput.make_empty(), [])

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 import msgspec
 
 from coda.traces.formats.base import NumberedRounds, Reader, non_negative
-from coda.traces.model import Round, Session, ToolCall, tool_name
+from coda.traces.model import Round, Session, ToolCall, Trigger, tool_name
 from coda.traces.source import Count, Duration, Source
 
 FORMAT = "coda-trace"
 VERSION = 1
+
+_TRIGGERS = {trigger.value: trigger for trigger in Trigger}
 
 
 class _Call(msgspec.Struct):
@@ -29,6 +31,7 @@ class _Row(msgspec.Struct):
     tools: list[_Call] | None = None
     gap_ms: Duration | None = None
     after_compaction: bool | None = None
+    trigger: object = None
 
 
 class NativeReader(Reader):
@@ -58,6 +61,7 @@ class NativeReader(Reader):
                 tools,
                 non_negative(row.gap_ms),
                 bool(row.after_compaction),
+                _TRIGGERS.get(str(row.trigger)),
             )
             rounds.add(source, (num_headers, str(row.session)), row.round, round_)
         self.sessions += rounds.sessions()
