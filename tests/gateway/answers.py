@@ -15,6 +15,11 @@ def event(data, named=True):
     return f"{name}data: {json.dumps(data, ensure_ascii=False, separators=(',', ':'))}\n\n".encode()
 
 
+def documents(stream):
+    lines = [line[6:] for line in stream.splitlines() if line.startswith(b"data: {")]
+    return [json.loads(line) for line in lines]
+
+
 def chat_chunk(delta, finish_reason=None, **extra):
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
     head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock"}

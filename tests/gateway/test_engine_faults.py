@@ -11,7 +11,16 @@ from aiohttp import web
 from benchmarks.gateway import soak
 from testkit import faults
 from testkit.record_faults import observe
-from tests.gateway.answers import CHAT, COMPLETIONS, DONE, MESSAGES, RESPONSES, Turn, event
+from tests.gateway.answers import (
+    CHAT,
+    COMPLETIONS,
+    DONE,
+    MESSAGES,
+    RESPONSES,
+    Turn,
+    documents,
+    event,
+)
 from tests.gateway.mocks import (
     MockWorker,
     conversation,
@@ -27,11 +36,6 @@ FAULTS = list(faults.recording())
 BREAKING_FAULTS = [fault for fault in FAULTS if fault != "overloaded"]
 IMPATIENT = {"health_timeout_s": 1, "stall_timeout_s": 0.5}
 SETTLE_S = 0.4
-
-
-def documents(stream):
-    lines = [line[6:] for line in stream.splitlines() if line.startswith(b"data: {")]
-    return [json.loads(line) for line in lines]
 
 
 def assert_ends_in_one_retryable_error(path, stream):

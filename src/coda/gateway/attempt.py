@@ -93,7 +93,7 @@ class Attempt:
                 break
             await connection.wait()
         if status >= 300:
-            raise WorkerError(status, bytes(body))
+            raise WorkerError(status, bytes(body), connection.headers.get(b"retry-after", b""))
         self._worker.num_outputs += self._call.endpoint.generates
         headers = {"Content-Type": content_type}
         if not connection.is_complete:

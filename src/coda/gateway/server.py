@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 import resource
 import socket
 import time
@@ -28,14 +27,13 @@ from coda.gateway.request.access import Access, Caller, Handler, Users, check_ke
 from coda.gateway.request.body import Body
 from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import (
-    CANCEL_RESPONSE,
     ENDPOINTS,
     OWN_FAILURE,
-    RETRIEVE_RESPONSE,
-    RETRY_AFTER_S,
     ApiError,
     Endpoint,
     Protocol,
+    no_such_route,
+    stored_response_endpoint,
 )
 from coda.gateway.workers.discovery import Discovery
 from coda.gateway.workers.events import CLIENT_LEFT, Observers, log_failure, spawn
@@ -45,7 +43,6 @@ logger = logging.getLogger(__name__)
 # aiohttp reports a malformed request by quoting it, which could put a prompt in the log.
 _muted = logging.Logger("coda.gateway.http", logging.CRITICAL + 1)
 
-_STORED_RESPONSE_PATH = re.compile(r"/v1/responses/[\w-]+(/cancel)?", re.ASCII)
 # aiohttp buffers only this much of a body until `Body.receive` has reserved memory for it.
 _UNADMITTED_BUFFER_BYTES = 16 * 1024
 _UNCHARGED_ANSWER_BYTES = 256 * 1024
@@ -86,7 +83,7 @@ class Gateway:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """An API request counts as open until its last byte has left or its client has gone."""
         path = request.rel_url.raw_path
-        endpoint = ENDPOINTS.get(path) or _stored_response_endpoint(path)
+        endpoint = ENDPOINTS.get(path) or stored_response_endpoint(request.method, path)
         timeout_s = self.config.timing.client_timeout_s
         client = Client(request, request_id_of(request.headers), timeout_s)
         status, memory = CLIENT_LEFT, Share(self._answers)
@@ -169,7 +166,7 @@ class Gateway:
         if path == "/metrics":
             text = await self.metrics.render()
             return web.Response(body=text, headers={"Content-Type": metrics.CONTENT_TYPE})
-        raise ApiError(404, f"No such route. The routes are {', '.join(ENDPOINTS)}.")
+        raise no_such_route(path)
 
     def _check_ready(self) -> None:
         if self._is_draining:
@@ -188,12 +185,6 @@ class Gateway:
             await asyncio.sleep(_POLL_S)
 
 
-def _stored_response_endpoint(path: str) -> Endpoint | None:
-    if match := _STORED_RESPONSE_PATH.fullmatch(path):
-        return CANCEL_RESPONSE if match[1] else RETRIEVE_RESPONSE
-    return None
-
-
 def _refuse(request: web.BaseRequest, endpoint: Endpoint | None, error: ApiError) -> web.Response:
     if "anthropic-version" in request.headers and not (endpoint and endpoint.generates):
         protocol = Protocol.MESSAGES
@@ -203,7 +194,7 @@ def _refuse(request: web.BaseRequest, endpoint: Endpoint | None, error: ApiError
     body = error.body_for(protocol)
     response = web.Response(status=error.status, body=body, content_type="application/json")
     if error.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        response.headers["Retry-After"] = str(error.retry_after_s)
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     elif error.status == 405 and endpoint:

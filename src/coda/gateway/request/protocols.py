@@ -1,5 +1,7 @@
 """The three API families, and how each expects an error and a heartbeat."""
 
+import math
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -8,6 +10,9 @@ import msgspec
 SSE_COMMENT = b": ping\n\n"
 SSE_PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 RETRY_AFTER_S = 5
+MAX_RETRY_AFTER_S = 60
+"""Claude Code gives up if it is told to wait longer."""
+CONTEXT_OVERFLOW = "context_length_exceeded"
 OWN_FAILURE = "The gateway failed. See its log."
 MAX_ERROR_BYTES = 64 * 1024
 """A worker's error can quote the whole request. A longer one is cut."""
@@ -24,8 +29,11 @@ _ERROR_TYPES = {
 _STATUS_OF_NAME = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
-    "context_length_exceeded": 400,
+    CONTEXT_OVERFLOW: 400,
     "rate_limit_exceeded": 429,
+    "RateLimitError": 429,
+    "Too Many Requests": 429,
+    "ServiceUnavailableError": 503,
     **{name: status for status, name in _ERROR_TYPES.items()},
 }
 
@@ -33,9 +41,18 @@ _STATUS_OF_NAME = {
 class ApiError(Exception):
     """An answer of the gateway's own, to be sent in the shape of the protocol that was called."""
 
-    def __init__(self, status: int, message: str, *, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        retry_after_s: float = RETRY_AFTER_S,
+    ) -> None:
         super().__init__(message)
         self.status, self.message, self.code = status, message, code
+        self.retry_after_s = math.ceil(min(max(retry_after_s, 1), MAX_RETRY_AFTER_S))
+        """How long the client should wait, if the status is 429 or 503."""
 
     @property
     def type(self) -> str:
@@ -81,13 +98,23 @@ class Protocol(Enum):
 
     def error_event(self, error: ApiError, response_id: str | None = None) -> bytes:
         """The final event of a stream that has failed."""
+        # An event has no status or headers, so clients read from its words whether to retry.
+        # OpenCode looks for these phrases, and Codex takes its delay from the first.
+        if error.status in (429, 503):
+            error = _with_advice(error, f"Try again in {error.retry_after_s}s.")
+        elif error.status >= 500 or error.status == 408:
+            error = _with_advice(error, "Retry your request.")
         if self is Protocol.COMPLETIONS:
             return b"data: %b\n\ndata: [DONE]\n\n" % self.error_body(error)
         if self is Protocol.MESSAGES:
             return b"event: error\ndata: %b\n\n" % self.error_body(error)
         # Codex gives up on `invalid_prompt`, and retries the other two.
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        code = error.code or ("rate_limit_exceeded" if error.status == 429 else code)
+        if error.status == 429:
+            code = "rate_limit_exceeded"
+        elif error.status >= 500 or error.status == 408:
+            code = "server_error"
+        else:
+            code = error.code or "invalid_prompt"
         response = {
             "id": response_id or "",
             "object": "response",
@@ -99,17 +126,25 @@ class Protocol(Enum):
         return b"event: response.failed\ndata: %b\n\n" % msgspec.json.encode(event)
 
 
+def _with_advice(error: ApiError, advice: str) -> ApiError:
+    message = error.message.removesuffix(" Retry shortly.").rstrip(". ")
+    return ApiError(error.status, f"{message}. {advice}", code=error.code)
+
+
 class WorkerError(ApiError):
     """An error that a worker has sent."""
 
-    def __init__(self, status: int, body: bytes) -> None:
+    def __init__(self, status: int, body: bytes, retry_after: bytes = b"") -> None:
         parsed = _parse_error(body)
         if isinstance(parsed.error, _Detail):
             message = parsed.error.message
         else:
             said = parsed.error or parsed.message or parsed.detail
             message = str(said or f"The worker answered HTTP {status}.")
-        super().__init__(status, message[:MAX_ERROR_BYTES])
+        wait_s = float(retry_after) if retry_after.isdigit() else RETRY_AFTER_S
+        super().__init__(status, message[:MAX_ERROR_BYTES], retry_after_s=wait_s)
+        if isinstance(parsed.error, _Detail) and parsed.error.code == CONTEXT_OVERFLOW:
+            self.code = CONTEXT_OVERFLOW
         self._body, self._parsed = body, parsed
         if len(body) > MAX_ERROR_BYTES:
             self._body, self._parsed = b"", _ErrorBody()
@@ -161,5 +196,35 @@ ENDPOINTS = {
     "/v1/messages/count_tokens": Endpoint("count_tokens", "POST", Protocol.MESSAGES),
     "/v1/models": Endpoint("models", "GET", Protocol.COMPLETIONS),
 }
-RETRIEVE_RESPONSE = Endpoint("stored_response", "GET", Protocol.RESPONSES)
-CANCEL_RESPONSE = Endpoint("stored_response", "POST", Protocol.RESPONSES)
+_RETRIEVE_RESPONSE = Endpoint("stored_response", "GET", Protocol.RESPONSES)
+_CANCEL_RESPONSE = Endpoint("stored_response", "POST", Protocol.RESPONSES)
+_STORED_RESPONSE_PATH = re.compile(r"/v1/responses/([\w-]+)(/cancel)?", re.ASCII)
+# Routes of the makers' APIs that vLLM lacks, and what a client can do instead.
+_UNSERVED = {
+    "/v1/responses/compact": (
+        "Compaction on the server is not supported. Have the client summarise the conversation "
+        "through /v1/responses, as Codex does with the settings from /connect."
+    ),
+    "/v1/responses/input_tokens": (
+        "Counting a response's input tokens is not supported. Use /v1/messages/count_tokens, "
+        "or the usage in an answer."
+    ),
+}
+
+
+def stored_response_endpoint(method: str, path: str) -> Endpoint | None:
+    if path in _UNSERVED or not (match := _STORED_RESPONSE_PATH.fullmatch(path)):
+        return None
+    if match[2]:
+        return _CANCEL_RESPONSE
+    # What is posted to another name than a response's id is a route that we do not know.
+    return _RETRIEVE_RESPONSE if method == "GET" or match[1].startswith("resp_") else None
+
+
+def no_such_route(path: str) -> ApiError:
+    if path in _UNSERVED:
+        return ApiError(404, _UNSERVED[path])
+    for meant in (path.removeprefix("/v1"), f"/v1{path}"):
+        if meant in ENDPOINTS:
+            return ApiError(404, f"No such route. Correct the client's base URL to call {meant}.")
+    return ApiError(404, f"No such route. The routes are {', '.join(ENDPOINTS)}.")
