@@ -11,11 +11,11 @@ from statistics import fmean
 import numpy as np
 
 from benchmarks.simulated import paper_runs
+from benchmarks.simulated.paper_setup import named
 from benchmarks.simulated.simulations import TRACE, real_sessions, reference, results, table
 from coda.policy.routing import Reason
 from coda.settings import PRESETS, Admission, Attention, Reclaim, Routing
 from coda.sim.batch import Case
-from coda.sim.setups import named
 from coda.traces.stats import describe
 
 A100, BIG = "a100-qwen3-30b", "8xa100-qwen3-235b"

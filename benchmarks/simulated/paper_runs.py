@@ -88,8 +88,8 @@ def character(sessions, case):
     simulation, load, decode = _simulation(sessions, case), case.load, case.setup.decode
     batches, times_ms, marks = [], defaultdict(float), []
 
-    def timed(step_ms, decoding, prefills=()):
-        time_ms = step_ms(decoding, prefills)
+    def timed(step_ms, decoding, prefills=(), drafts=()):
+        time_ms = step_ms(decoding, prefills, drafts)
         if simulation.clock.now_ms >= load.warmup_s * 1e3:
             times_ms[not prefills] += time_ms
             if len(decoding) > 1 and not prefills:

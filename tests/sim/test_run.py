@@ -9,7 +9,7 @@ import pytest
 from benchmarks.simulated import paper_runs
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
-from coda.settings import PRESETS, Attention, Reclaim, Slo
+from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
@@ -94,7 +94,8 @@ def test_sessions_can_arrive_at_a_rate():
 def test_cohorts_save_part_of_what_mixed_lengths_cost():
     mixed, equal = [100, 110, 120, 800, 850, 900], [480] * 6
     whole, cohorts, balanced = (
-        StepTimer(SETUP, plan) for plan in (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
+        StepTimer(SETUP, Policy(attention=plan))
+        for plan in (Attention.WHOLE, Attention.COHORTS, Attention.BALANCED)
     )
     assert balanced.step_ms(mixed) < cohorts.step_ms(mixed) < whole.step_ms(mixed)
     assert cohorts.step_ms(equal) == pytest.approx(DECODE.rows(6) + 28.8)

@@ -58,14 +58,13 @@ def plan(
 
 def _serve_line(case: "Case", preset: str, switches: list[str]) -> str:
     """The `coda serve` command that runs the simulated case for real."""
-    from coda.sim.setups import serve_arguments
 
     def host_size(worker_bytes: int) -> str:
         return (
             format_size(worker_bytes * case.num_workers).replace(" ", "") if worker_bytes else "0"
         )
 
-    capacity, (model, *vllm_flags) = case.setup.capacity, serve_arguments(case.setup)
+    capacity, (model, *vllm_flags) = case.setup.capacity, case.setup.serve_arguments
     words = ["coda", "serve", model]
     if case.num_workers > 1:
         words.append(f"--workers={case.num_workers}")

@@ -1,1 +1,1 @@
-"""Profiles: cost curves, attention models, and their file format."""
+"""What steps and transfers cost: measured in a profile, or estimated for a model and a GPU."""

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf, sqrt
+from operator import mul
 
 import numpy as np
 
 from coda.costs.curve import Curve
+from coda.costs.state import PrefillCosts
 
 
 def variation(lengths: Sequence[int]) -> float:
     """The coefficient of variation."""
     total = sum(lengths)
-    return sqrt(max(0.0, len(lengths) * sum(n * n for n in lengths) / (total * total) - 1))
+    return sqrt(max(0.0, len(lengths) * sum(map(mul, lengths, lengths)) / (total * total) - 1))
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,3 +47,33 @@ class DecodeCosts:
 
     def launch_ms(self, lengths: Sequence[int]) -> float:
         return self.balanced_ms(lengths) * (1 + self.mixed_penalty * variation(lengths))
+
+
+@dataclass(frozen=True, slots=True)
+class DraftingCosts(DecodeCosts):
+    """Decode steps that may verify drafts. `rows` then goes by the tokens, drafts included."""
+
+    ms_per_draft_pair: float = 0.0
+    """What attention adds for one draft and one token of that request's context."""
+    verify_ms_per_token: float = 0.0
+    """What attention adds for each token of every context, as soon as any request has a draft."""
+    drafter: "DraftingCosts | None" = None
+    """One pass of the model's MTP head, if that drafts. Each draft of a request takes one."""
+
+    @classmethod
+    def of_profile(cls, decode: DecodeCosts, prefill: PrefillCosts) -> "DraftingCosts":
+        """A draft attends to its context as a prefill's token does."""
+        return cls(
+            decode.rows, decode.ms_per_context_token, decode.mixed_penalty, prefill.ms_per_pair
+        )
+
+    def step_ms(self, lengths: Sequence[int], drafts: Sequence[int] = ()) -> float:
+        """`drafts` is empty, or holds the number of drafts that each request verifies."""
+        num_drafts = sum(drafts)
+        time_ms = self.rows(len(lengths) + num_drafts) + self.launch_ms(lengths)
+        if num_drafts:
+            time_ms += self.verify_ms_per_token * sum(lengths)
+            time_ms += self.ms_per_draft_pair * sum(map(mul, lengths, drafts))
+        if self.drafter:
+            time_ms += max(1, max(drafts, default=0)) * self.drafter.step_ms(lengths)
+        return time_ms

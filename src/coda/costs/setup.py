@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from coda.costs.attention import AttentionProfile
 from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
+from coda.costs.step import StepCosts
+from coda.settings import Policy, Speculation
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,13 +34,33 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class MtpHead:
+    """A model's own layer for multi-token prediction, which drafts one token in each pass."""
+
+    steps: StepCosts
+    weight_bytes: int
+    kv_bytes_per_token: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Setup:
     name: str
     is_estimate: bool
     capacity: Capacity
     state: StateCosts
     decode: DecodeCosts
+    """Under vLLM's default attention backend."""
+    steps: StepCosts | None = None
+    """Without it, steps take the times of `decode` and of `state.prefill`."""
+    mtp: MtpHead | None = None
     attention: AttentionProfile | None = None
     """What the cohort policy decides by. Without it, no step is split."""
     speculates: bool = False
     """Whether the decode steps were timed with drafts."""
+    notes: tuple[str, ...] = ()
+    """What an estimate rests on. Every result repeats them."""
+    serve_arguments: tuple[str, ...] = ()
+    """The model and the flags for vLLM that give this setup, as far as they are known."""
+
+    def drafts_by_mtp(self, policy: Policy) -> bool:
+        return self.mtp is not None and policy.speculation in (Speculation.MTP, Speculation.AUTO)

@@ -1,7 +1,6 @@
-"""Setups for hardware that is not at hand. All are estimates: none was measured on a GPU.
+"""Setups for hardware that is not at hand, estimated from a model's shape and a GPU's operators.
 
-"The paper" is Jiang et al., arXiv 2610.03088. A model's shape is that of its `config.json`, and a
-GPU's rates are those of NVIDIA's datasheet for the SXM part, without sparsity.
+The three named setups have the memory of the paper's hosts (Jiang et al., arXiv 2610.03088).
 """
 
 import math
@@ -9,11 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from coda.costs import estimate
+from coda.costs import gpu as gpus
 from coda.costs.attention import AttentionProfile
 from coda.costs.curve import Curve
 from coda.costs.decode import DecodeCosts
-from coda.costs.setup import Capacity, Setup
-from coda.costs.state import PrefillCosts, StateCosts
+from coda.costs.gpu import Gpu
+from coda.costs.model import AttentionLayers, Experts, Linear, ModelShape, Precision
+from coda.costs.operators import Operators
+from coda.costs.setup import Capacity, MtpHead, Setup
+from coda.costs.state import StateCosts
 from coda.engine.attention.planner import Division
 from coda.engine.attention.protocol import Clock, Limits, Protocol
 
@@ -25,180 +29,126 @@ DRAM_BYTES_PER_GPU = 96 * GIB
 DISK_BYTES_PER_GPU = 512 * GIB
 DISK_BYTES_PER_S = 6.9e9
 
-# The paper's findings 5 and 7: at the median, lengths vary by 0.58 of their mean, and a step takes
-# 25.95% longer than on equal lengths. Its GPUs then held five contexts of 67,000 tokens each.
-MEDIAN_VARIATION, MEDIAN_SLOWDOWN = 0.58, 0.2595
-MEDIAN_BATCH = [67_000] * 5
-
-BANDWIDTH_SHARE = 0.45
-"""Of the datasheet's memory bandwidth, what a step achieves. The one fitted constant: to the
-paper's baselines' time between tokens, as docs/simulator.md shows. It is frozen."""
-FLOPS_SHARE = 0.5
-"""Assumed. The paper's median recompute, 8.8 s, is then a context of about 46,000 tokens."""
-LAYER_MS = 0.1
-"""Assumed: a layer's kernel launches, with its share of sampling and scheduling."""
-ALL_REDUCE_MS = 0.02
-"""Assumed: the latency of one all-reduce. A layer has two."""
 BLOCK_SIZE = 256
 """The chunk that offloading moves. It also keeps a simulation fast."""
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
-    """A mixture of experts, with weights of one byte and KV of two."""
-
-    name: str
-    num_layers: int
-    hidden_size: int
-    num_query_heads: int
-    expert_size: int
-    max_model_len: int
-    num_kv_heads: int = 4
-    head_size: int = 128
-    num_experts: int = 128
-    num_active_experts: int = 8
-    vocab_size: int = 151_936
-
-    def parameters(self, num_experts: float) -> float:
-        """With this many experts of each layer; and the output head, but not the embeddings."""
-        attention = 2 * (self.num_query_heads + self.num_kv_heads) * self.head_size
-        layer = attention + 3 * self.expert_size * num_experts
-        return self.hidden_size * (self.num_layers * layer + self.vocab_size)
-
-    def bytes_read(self, num_tokens: float) -> float:
-        """By one pass, if each token picks its experts at random."""
-        unpicked = (1 - self.num_active_experts / self.num_experts) ** num_tokens
-        return self.parameters(self.num_experts * (1 - unpicked))
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    memory_bytes_per_s: float
-    flops: float
-    """In bfloat16."""
-    pcie_bytes_per_s: float
-    nvlink_bytes_per_s: float
-    max_num_batched_tokens: int
-    """vLLM's default for this GPU, as is `max_num_seqs`."""
-    max_num_seqs: int
-    slows_on_mixed_lengths: bool
-
-
-QWEN3_30B = Model(
-    "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8", 48, 2048, 32, expert_size=768, max_model_len=262_144
-)
-# The paper's Qwen3-235B-A22B, in the release that takes long contexts.
-QWEN3_235B = Model(
-    "Qwen/Qwen3-235B-A22B-Instruct-2507-FP8", 94, 4096, 64, expert_size=1536, max_model_len=131_072
-)
-A100 = Gpu(2039e9, 312e12, 31.5e9, 300e9, 2048, 256, slows_on_mixed_lengths=True)
-# FlashAttention 3 divides work by length already, so no attention plan is credited with a gain.
-H100 = Gpu(3350e9, 989e12, 63e9, 450e9, 8192, 1024, slows_on_mixed_lengths=False)
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Deployment:
-    """One worker: a model over `num_gpus` of 80 GB, tensor-parallel."""
+    """One worker: a model over `num_gpus` that are tensor-parallel."""
 
-    model: Model
+    model: str
+    shape: ModelShape
+    max_model_len: int
     gpu: Gpu
     num_gpus: int = 1
+    is_expert_parallel: bool = False
+    mtp: ModelShape | None = None
 
-    def setup(self, name: str) -> Setup:
-        capacity, decode = self._capacity(), self._decode()
-        state = StateCosts(
-            self._prefill(),
-            restore=Curve((self.gpu.pcie_bytes_per_s * self.num_gpus,), (1e3,)),
-            load=Curve((DISK_BYTES_PER_S,), (1e3,)),
+    @property
+    def shard(self) -> ModelShape:
+        return self.shape.shard(self.num_gpus, self.is_expert_parallel)
+
+    def capacity(self, kv_bytes: int) -> Capacity:
+        """With `kv_bytes` on all of its GPUs together, and vLLM's default limits for the GPU."""
+        is_large = self.gpu.memory_gib >= 70 and self.gpu.compute_capability > 8
+        chunk_tokens = 16_384 if self.gpu.memory_gib >= 160 else 8192
+        return Capacity(
+            block_size=BLOCK_SIZE,
+            kv_bytes_per_token=self.num_gpus * self.shard.kv_bytes_per_token,
+            gpu_bytes=kv_bytes,
+            dram_bytes=self.num_gpus * DRAM_BYTES_PER_GPU,
+            disk_bytes=self.num_gpus * DISK_BYTES_PER_GPU,
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=chunk_tokens if is_large else 2048,
+            max_num_seqs=1024 if is_large else 256,
         )
+
+    def setup(self, name: str, capacity: Capacity, flags: tuple[str, ...]) -> Setup:
+        """`flags` are those for vLLM, beside the model and its parallelism."""
+        operators, parallel = Operators.of(self.gpu), (self.num_gpus, self.is_expert_parallel)
+        steps = estimate.step_costs(self.shape, operators, *parallel)
+        decode, head = steps.decode(), None
+        if self.mtp is not None:
+            shard = self.mtp.shard(*parallel)
+            head = MtpHead(
+                steps=estimate.step_costs(self.mtp, operators, *parallel),
+                weight_bytes=round(self.num_gpus * shard.layer_bytes),
+                kv_bytes_per_token=self.num_gpus * shard.kv_bytes_per_token,
+            )
         return Setup(
             name=name,
             is_estimate=True,
             capacity=capacity,
-            state=state,
+            state=StateCosts(
+                steps.prefill(capacity.max_num_batched_tokens),
+                restore=Curve((1e9 * self.gpu.pcie_gb_per_s * self.num_gpus,), (1e3,)),
+                load=Curve((DISK_BYTES_PER_S,), (1e3,)),
+            ),
             decode=decode,
-            attention=attention_profile(decode, capacity),
+            steps=steps,
+            mtp=head,
+            attention=attention_profile(decode, capacity) if decode.mixed_penalty else None,
+            notes=(estimate.basis(operators),),
+            serve_arguments=(
+                self.model,
+                *flags,
+                f"--tensor-parallel-size={self.num_gpus}",
+                *["--enable-expert-parallel"] * self.is_expert_parallel,
+            ),
         )
 
-    def serve_arguments(self) -> list[str]:
-        return [
-            self.model.name,
-            f"--max-model-len={self.model.max_model_len}",
-            f"--block-size={BLOCK_SIZE}",
-            f"--tensor-parallel-size={self.num_gpus}",
-            *["--enable-expert-parallel"] * (self.num_gpus > 1),
-        ]
 
-    def _capacity(self) -> Capacity:
-        usable_bytes = KV_BYTES_BESIDE_30B + QWEN3_30B.bytes_read(math.inf)
-        return Capacity(
-            block_size=BLOCK_SIZE,
-            kv_bytes_per_token=self._kv_bytes_per_token(),
-            gpu_bytes=round(self.num_gpus * usable_bytes - self.model.bytes_read(math.inf)),
-            dram_bytes=self.num_gpus * DRAM_BYTES_PER_GPU,
-            disk_bytes=self.num_gpus * DISK_BYTES_PER_GPU,
-            max_model_len=self.model.max_model_len,
-            max_num_batched_tokens=self.gpu.max_num_batched_tokens,
-            max_num_seqs=self.gpu.max_num_seqs,
-        )
-
-    def _kv_bytes_per_token(self) -> int:
-        model = self.model
-        num_heads = max(model.num_kv_heads, self.num_gpus)  # Each GPU holds at least one.
-        return 4 * model.num_layers * num_heads * model.head_size
-
-    def _decode(self) -> DecodeCosts:
-        sizes = tuple(2.0**power for power in range(11))
-        rows = Curve(sizes, tuple(map(self._pass_ms, sizes)))
-        even = DecodeCosts(rows, self._read_ms(self._kv_bytes_per_token()), mixed_penalty=0.0)
-        if not self.gpu.slows_on_mixed_lengths:
-            return even
-        observed = replace(self, model=QWEN3_30B, num_gpus=1)
-        attention_ms = observed._read_ms(sum(MEDIAN_BATCH) * observed._kv_bytes_per_token())
-        extra_ms = MEDIAN_SLOWDOWN * (observed._pass_ms(len(MEDIAN_BATCH)) + attention_ms)
-        return replace(even, mixed_penalty=extra_ms / attention_ms / MEDIAN_VARIATION)
-
-    def _prefill(self) -> PrefillCosts:
-        model, chunk = self.model, self.gpu.max_num_batched_tokens
-        pair_ms = self._compute_ms(4 * model.num_layers * model.num_query_heads * model.head_size)
-        sizes = tuple(2.0**power for power in range(18))
-        times = (
-            self._pass_ms(min(n, chunk)) * max(1, n / chunk) + n * n * pair_ms / 2 for n in sizes
-        )
-        return PrefillCosts(
-            Curve(sizes, tuple(times)), pair_ms, self._read_ms(self._kv_bytes_per_token())
-        )
-
-    def _pass_ms(self, num_tokens: float) -> float:
-        """All of a step but attention."""
-        model, layer_ms = self.model, LAYER_MS
-        if self.num_gpus > 1:
-            ring_bytes = 4 * num_tokens * model.hidden_size * (1 - 1 / self.num_gpus)
-            layer_ms += 2 * (ALL_REDUCE_MS + 1e3 * ring_bytes / self.gpu.nvlink_bytes_per_s)
-        compute_ms = self._compute_ms(2 * num_tokens * model.parameters(model.num_active_experts))
-        return (
-            model.num_layers * layer_ms + self._read_ms(model.bytes_read(num_tokens)) + compute_ms
-        )
-
-    def _read_ms(self, num_bytes: float) -> float:
-        return 1e3 * num_bytes / (self.num_gpus * self.gpu.memory_bytes_per_s * BANDWIDTH_SHARE)
-
-    def _compute_ms(self, num_operations: float) -> float:
-        return 1e3 * num_operations / (self.num_gpus * self.gpu.flops * FLOPS_SHARE)
+def _qwen3(num_layers: int, hidden_size: int, num_heads: int, expert_size: int) -> ModelShape:
+    """One of Qwen3's mixtures of experts in FP8, as its `config.json` gives it."""
+    vocab_size, fp8 = 151_936, Precision.FP8
+    return ModelShape(
+        num_layers=num_layers,
+        hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        linears=(
+            Linear(num_layers, (num_heads + 8) * 128, hidden_size, fp8, "outputs"),
+            Linear(num_layers, hidden_size, num_heads * 128, fp8, "inputs"),
+            Linear(num_layers, 128, hidden_size, Precision.BF16, None),
+        ),
+        attention=(AttentionLayers(num_layers, num_heads, 4, 128, 128),),
+        experts=(Experts(num_layers, 128, 8, hidden_size, expert_size, fp8),),
+        other_bytes=2 * vocab_size * hidden_size,
+    )
 
 
+_SMALL = Deployment(
+    model="Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8",
+    shape=_qwen3(48, 2048, 32, 768),
+    max_model_len=262_144,
+    gpu=gpus.known()["a100"],
+)
 DEPLOYMENTS = {
-    "a100-qwen3-30b": Deployment(QWEN3_30B, A100),
-    "8xa100-qwen3-235b": Deployment(QWEN3_235B, A100, num_gpus=8),
-    "h100-qwen3-30b": Deployment(QWEN3_30B, H100),
+    "a100-qwen3-30b": _SMALL,
+    # The paper's Qwen3-235B-A22B, in the release that takes long contexts.
+    "8xa100-qwen3-235b": Deployment(
+        model="Qwen/Qwen3-235B-A22B-Instruct-2507-FP8",
+        shape=_qwen3(94, 4096, 64, 1536),
+        max_model_len=131_072,
+        gpu=gpus.known()["a100"],
+        num_gpus=8,
+        is_expert_parallel=True,
+    ),
+    "h100-qwen3-30b": replace(_SMALL, gpu=gpus.known()["h100"]),
 }
 
 
-def attention_profile(decode: DecodeCosts, capacity: Capacity) -> AttentionProfile:
-    """What `coda profile` would fit on a GPU that behaved as `decode` says.
+def named_setup(name: str) -> Setup:
+    """Each GPU has as much room for weights and KV as the paper's had."""
+    deployment = DEPLOYMENTS[name]
+    spare_bytes = _SMALL.shape.weight_bytes - deployment.shard.weight_bytes
+    capacity = deployment.capacity(deployment.num_gpus * round(KV_BYTES_BESIDE_30B + spare_bytes))
+    flags = f"--max-model-len={deployment.max_model_len}", f"--block-size={BLOCK_SIZE}"
+    return deployment.setup(name, capacity, flags)
 
-    The balanced kernel has never been timed on one, so it is left out, and `auto` never picks it.
-    """
+
+def attention_profile(decode: DecodeCosts, capacity: Capacity) -> AttentionProfile:
+    """What `coda profile` would fit on a GPU that behaved as `decode` says."""
 
     def prepare(lengths: np.ndarray, division: Division) -> Clock:
         cohorts = lengths[: division.cut].tolist(), lengths[division.cut :].tolist()

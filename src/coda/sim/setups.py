@@ -9,10 +9,11 @@ from coda.bench.workload import Load
 from coda.costs import profile as profiles
 from coda.costs.setup import Setup
 from coda.costs.state import StateCosts
+from coda.engine.virtual.steps import attention_plan
 from coda.errors import UserError
 from coda.settings import Attention, Policy, format_size
 from coda.sim import DEFAULT_SETUP
-from coda.sim.estimates import DEPLOYMENTS
+from coda.sim.estimates import DEPLOYMENTS, named_setup
 
 MAX_BLOCKS = 1 << 22
 """In one worker's GPU or DRAM. Each is an object in vLLM's managers."""
@@ -24,7 +25,7 @@ NO_DRAFTS = (
 
 @cache
 def named(name: str) -> Setup:
-    return DEPLOYMENTS[name].setup(name)
+    return named_setup(name)
 
 
 def find(name_or_path: str) -> Setup:
@@ -52,14 +53,8 @@ def from_profile(profile: profiles.Profile, name: str) -> Setup:
         decode=profile.decode,
         attention=profile.attention,
         speculates="speculation" in profile.configuration,
+        serve_arguments=(profile.configuration.get("model", "MODEL"),),
     )
-
-
-def serve_arguments(setup: Setup) -> list[str]:
-    """The model and the flags for vLLM that give this setup, as far as they are known."""
-    if setup.is_estimate:
-        return DEPLOYMENTS[setup.name].serve_arguments()
-    return [profiles.read(Path(setup.name)).configuration.get("model", "MODEL")]
 
 
 def with_tiers(
@@ -113,12 +108,22 @@ def caveats(setup: Setup, policy: Policy) -> list[str]:
             for tier, size, curve, default in tiers
             if size and curve == default
         ] + [NO_DRAFTS] * setup.speculates
-    notes = [f"{setup.name} is an estimate from datasheets and the paper, not a measurement."]
-    if setup.decode.mixed_penalty and policy.attention is Attention.BALANCED:
-        notes.append("The balanced kernel is taken to be ideal. It was never timed on this GPU.")
-    elif setup.decode.mixed_penalty and policy.attention is not Attention.WHOLE:
+    notes, plan = [*setup.notes], attention_plan(setup, policy)
+    if not setup.decode.mixed_penalty:  # Every kernel but FlashAttention 2 divides work evenly.
+        return notes
+    if plan is Attention.BALANCED:
+        notes.append(
+            "The balanced kernel was never timed on a GPU. It is credited with FlashAttention 2's "
+            "speed on equal lengths. --attention whole leaves that out."
+        )
+    elif plan is Attention.COHORTS:
         notes.append(
             "The cohorts' gain rests on the paper's 26% cost of mixed lengths. "
             "--attention whole leaves it out."
+        )
+    elif setup.steps and policy.tuned_backend:
+        notes.append(
+            "Attention is FlashInfer's, which nobody timed on this GPU. It is credited with "
+            "FlashAttention 2's speed on equal lengths, whatever the lengths and the drafts."
         )
     return notes

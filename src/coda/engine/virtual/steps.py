@@ -1,46 +1,88 @@
-"""How long the model would take for a step."""
+"""How long the model would take for a step, with the attention kernel and drafter of a policy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from coda.costs.decode import DraftingCosts
 from coda.costs.setup import Setup
+from coda.costs.step import Prefills, ProfiledSteps, StepCosts
 from coda.policy.cohorts import CompatibilityAware
-from coda.settings import Attention
+from coda.settings import Attention, Policy
+
+SUFFIX_MS = 0.1
+"""Assumed: the kernels with which vLLM's suffix drafter searches, on a GPU."""
+
+
+def attention_plan(setup: Setup, policy: Policy) -> Attention:
+    """What `auto` comes to. Coda's kernel beats only FlashAttention 2, and ties with FlashInfer."""
+    if policy.attention is not Attention.AUTO:
+        return policy.attention
+    if setup.steps is not None:
+        wins = setup.steps.fa2_decodes and not policy.tuned_backend
+        return Attention.BALANCED if wins else Attention.WHOLE
+    return Attention(setup.attention.fastest(Attention.WHOLE) if setup.attention else "whole")
 
 
 class StepTimer:
-    def __init__(self, setup: Setup, plan: Attention) -> None:
-        self._decode, self._prefill = setup.decode, setup.state.prefill
-        profile = setup.attention
-        if plan is Attention.AUTO:
-            plan = Attention(profile.fastest(Attention.WHOLE)) if profile else Attention.WHOLE
-        self._is_balanced = plan is Attention.BALANCED
+    decode: DraftingCosts
+    """These steps as a profile would hold them, for the policies to decide by."""
+
+    def __init__(self, setup: Setup, policy: Policy) -> None:
+        plan = attention_plan(setup, policy)
+        self._costs: StepCosts | ProfiledSteps
+        self._head: StepCosts | None = None
+        self._drafting_ms = 0.0
+        self._includes_drafts = setup.speculates
+        if setup.steps is None:
+            self.decode = DraftingCosts.of_profile(setup.decode, setup.state.prefill)
+            if plan is Attention.BALANCED:
+                self.decode = replace(self.decode, mixed_penalty=0.0)
+            self._costs = ProfiledSteps(self.decode, setup.state.prefill)
+        else:
+            self._costs = _with_kernel(setup.steps, plan, policy)
+            self.decode = self._costs.decode()
+            if setup.mtp and setup.drafts_by_mtp(policy):
+                self._head = _with_kernel(setup.mtp.steps, plan, policy)
+                self.decode = replace(self.decode, drafter=self._head.decode())
+            else:
+                self._drafting_ms = SUFFIX_MS
         self._cohorts = None
-        if plan is Attention.COHORTS and profile is not None:
+        if plan is Attention.COHORTS and (profile := setup.attention):
             self._cohorts = CompatibilityAware(profile.domain, profile.duration, profile.gain)
 
-    def step_ms(self, decoding: Sequence[int], prefills: Sequence[tuple[int, int]] = ()) -> float:
-        """`decoding` are context lengths; `prefills` are pairs of new tokens and context.
-
-        Each curve includes one pass over the weights, which all rows of a step share.
+    def step_ms(
+        self, decoding: Sequence[int], prefills: Prefills = (), drafts: Sequence[int] = ()
+    ) -> float:
+        """`decoding` are context lengths, and `prefills` pairs of new tokens and context. `drafts`
+        is empty, or holds the number of drafts that each decoding request verifies.
         """
-        rows = self._decode.rows
-        shared_ms = min(rows(1), self._prefill.tokens.times_ms[0])
-        time_ms = shared_ms
-        for new, context in prefills:
-            time_ms += max(0.0, self._prefill.with_context(new, context) - shared_ms)
-        if decoding:
-            time_ms += rows(len(decoding)) - shared_ms + self._attention_ms(decoding, not prefills)
+        if self._includes_drafts:
+            drafts = ()
+        time_ms = self._costs.step_ms(decoding, prefills, drafts)
+        if head := self._head:  # Its first pass covers the step's tokens, to keep its own KV.
+            time_ms += head.step_ms(decoding, prefills, drafts)
+            if drafts and (more := max(drafts) - 1) > 0:
+                time_ms += more * head.step_ms(decoding)
+        elif drafts:
+            time_ms += self._drafting_ms
+        if self._cohorts and not prefills and not any(drafts):
+            time_ms -= self._saved_by_cohorts_ms(self._cohorts, sorted(decoding))
         return time_ms
 
-    def _attention_ms(self, lengths: Sequence[int], may_split: bool) -> float:
-        decode = self._decode
-        if self._is_balanced:
-            return decode.balanced_ms(lengths)
-        if self._cohorts and may_split and len(lengths) >= self._cohorts.rules.min_requests:
-            lengths = sorted(lengths)
-            if cut := self._cohorts.choose(np.array(lengths)):
-                launches_ms = decode.launch_ms(lengths[:cut]) + decode.launch_ms(lengths[cut:])
-                return launches_ms + self._cohorts.rules.launch_ms
-        return decode.launch_ms(lengths)
+    def _saved_by_cohorts_ms(self, cohorts: CompatibilityAware, lengths: list[int]) -> float:
+        if len(lengths) < cohorts.rules.min_requests or not (
+            cut := cohorts.choose(np.array(lengths))
+        ):
+            return 0.0
+        launch_ms = self.decode.launch_ms
+        split_ms = launch_ms(lengths[:cut]) + launch_ms(lengths[cut:]) + cohorts.rules.launch_ms
+        return launch_ms(lengths) - split_ms
+
+
+def _with_kernel(costs: StepCosts, plan: Attention, policy: Policy) -> StepCosts:
+    if plan is Attention.BALANCED:
+        return costs.with_balanced_kernel()
+    is_tuned = policy.tuned_backend and plan is Attention.WHOLE
+    return costs.with_tuned_backend() if is_tuned else costs

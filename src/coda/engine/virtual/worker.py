@@ -68,7 +68,7 @@ class VirtualWorker:
         without: Collection[str] = ("waits",),
     ) -> None:
         self._setup, self._clock, self._skip = setup, host.clock, skip
-        self.timer = StepTimer(setup, policy.attention)
+        self.timer = StepTimer(setup, policy)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
         config, _ = configs = engine_config(setup.capacity, policy)
         config.scheduler_config.async_scheduling = is_async
