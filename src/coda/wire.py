@@ -22,6 +22,13 @@ CLASS_HEADER = "X-Coda-Class"
 A request without it is interactive, and a worker of an earlier release ignores it.
 """
 
+TAG_HEADER = "X-Coda-Tag"
+"""The gateway's own name for a request, under which the worker reports on it.
+
+A request's id would not do: clients choose it, and the Responses API does not pass it on.
+"""
+MAX_TAG_CHARS = 32
+
 TOOLS_HEADER = "X-Coda-Tools"
 """A JSON list of tool names. A client that replays a trace says what the real answer called."""
 MAX_TOOLS = 32
@@ -37,7 +44,10 @@ LOG_MARK = "[coda]"
 """Marks Coda's lines in a worker's log."""
 
 SNAPSHOT_PATH = "/coda/snapshot"
-"""GET: a `Snapshot`. Unmodified vLLM answers 404."""
+"""GET: a `Snapshot`. Unmodified vLLM answers 404.
+
+With `?seen=N`, it has the accounts of the requests that have ended since snapshot number N.
+"""
 ROUND_ENDS_PATH = "/coda/round-ends"
 """POST: a list of `RoundEnd`."""
 MAX_ROUND_ENDS = 1024
@@ -66,26 +76,32 @@ def session_key(user: str, digest: str) -> str:
 
 
 def carry_user(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    """Add the user and the class to the session header, the only text that vLLM's scheduler gets.
+    """Add the user, the class and the tag to the session header.
 
-    A worker calls this on a request's ASGI headers.
+    That is the only text that vLLM's scheduler gets. A worker calls this on a request's ASGI
+    headers.
     """
-    values, names = dict(headers), (SESSION_HEADER, USER_HEADER, CLASS_HEADER)
-    session, user, service_class = (
+    values, names = dict(headers), (SESSION_HEADER, USER_HEADER, CLASS_HEADER, TAG_HEADER)
+    session, user, service_class, tag = (
         values.get(name.lower().encode(), b"").decode("latin-1") for name in names
     )
     if not user and service_class != BACKGROUND:
         return headers
-    name, packed = SESSION_HEADER.lower().encode(), session_id(session, user, service_class)
+    name, packed = SESSION_HEADER.lower().encode(), session_id(session, user, service_class, tag)
     return [*(header for header in headers if header[0] != name), (name, packed.encode("latin-1"))]
 
 
-def session_id(session: str, user: str, service_class: str) -> str:
+def session_id(session: str, user: str, service_class: str, tag: str = "") -> str:
     """The value of vLLM's `Request.session_id`. Read it only through the functions below.
 
     The separator is a line break, which no header from the network can hold.
     """
-    return f"{session}\n{user}\n{service_class}"
+    return f"{session}\n{user}\n{tag[:MAX_TAG_CHARS]}\n{service_class}"
+
+
+def tag_of(session_id: str | None) -> str:
+    fields = (session_id or "").split("\n")
+    return fields[2][:MAX_TAG_CHARS] if len(fields) > 3 else ""
 
 
 def is_background(session_id: str | None) -> bool:
@@ -130,6 +146,25 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int = 0
     reused_tokens: dict[str, int] = {}
     """By where they were cached: `gpu`, `dram`, `disk` or `other`."""
+    tag: str = ""
+    """From `TAG_HEADER`."""
+
+
+class Account(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A request that has ended on the worker, whether it finished or was cancelled.
+
+    One that asks for several choices, or has several prompts, gets an account for each.
+    """
+
+    wait: Wait
+    output_tokens: int = 0
+    decode_ms: int = 0
+    """From its first token to its end, less `paused_ms`."""
+    paused_ms: int = 0
+    """From each preemption after its first token until it decoded again."""
+    num_pauses: int = 0
+    gpu_ms: float = 0
+    """Its share of the steps that it took part in, times the worker's number of GPUs."""
 
 
 class Drafts(msgspec.Struct, frozen=True):
@@ -176,6 +211,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """By tier: `gpu`, `dram` and `disk`. All workers of a host report the same disk."""
     waits: list[Wait] = []
     """For the requests that have waited longest so far, and those whose wait has just ended."""
+    accounts: list[Account] | None = None
+    """See `SNAPSHOT_PATH`. None if the worker keeps no accounts."""
     observed: dict[str, int] = {}
     """While observing: by kind, the decisions seen and those that Coda would have changed."""
     drafts: Drafts | None = None

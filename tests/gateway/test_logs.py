@@ -45,8 +45,8 @@ class Diary(Observer):
     def round_ended(self, round_):
         self.events.append(round_.status)
 
-    def request_refused(self, status):
-        self.events.append(f"refused {status}")
+    def request_refused(self, round_):
+        self.events.append(f"refused {round_.status}")
 
 
 @pytest.mark.parametrize("stream", [True, False])

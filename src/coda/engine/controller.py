@@ -10,6 +10,7 @@ from vllm.v1.request import Request
 
 from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
+from coda.engine.admission.accounts import Accounts
 from coda.engine.admission.admitter import Admitter, Observer
 from coda.engine.admission.frontier import Frontier
 from coda.engine.admission.gates import Gate, RankingGate
@@ -53,7 +54,10 @@ class Controller:
         self.guard = Guard(on_failure=self._step_aside)
         self.sessions = Sessions(Reclaim.LRU, view.now_ms, self.guard)
         self.waits_guard = Guard("Explaining waits failed; serving on without.")
-        self.waits = None if "waits" in without else Waits(view, self._fits, self._is_holding)
+        self.accounts = Accounts(view)
+        self.waits: Waits | None = None
+        if "waits" not in without:
+            self.waits = Waits(view, self._fits, self._is_holding, self.accounts.on_wait_end)
         if tiers and tiers.disk:
             tiers.disk.now_ms = view.now_ms
         self.layout: Layout | None = None
@@ -125,6 +129,9 @@ class Controller:
         self._notify(lambda mechanism: mechanism.after_step(output))
 
     def on_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        if self.waits and self.waits_guard.is_sound:
+            with self.waits_guard:
+                self.accounts.on_step_end(step)
         with self.guard:
             sampled, drafts = output.sampled_token_ids or (), step.scheduled_spec_decode_tokens
             self.view.tokens_per_step.observe(sampled)
@@ -154,6 +161,7 @@ class Controller:
         if self.waits and self.waits_guard.is_sound:
             with self.waits_guard:
                 event(self.waits)
+                event(self.accounts)
 
     def _step_aside(self) -> None:
         """Leave every decision to vLLM. The hooks in the block pool and in DRAM read the guard."""

@@ -33,7 +33,7 @@ class LocalFleet:
 
     async def join(self, gateway: Gateway) -> None:
         for worker in self.workers:
-            gateway.pool.add(worker.url)
+            gateway.pool.add(worker.url, name=worker.name)
         await gateway.wait_ready(len(self.workers))
 
 

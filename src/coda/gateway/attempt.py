@@ -159,8 +159,8 @@ class Attempt:
         # Only output shows progress: vLLM opens streams and sends comments with a stuck engine too.
         self._worker.num_outputs += reply.num_events - num_events
         self._round.response_id = reply.response_id
-        if reply.has_output:
-            self._round.output_tokens = reply.output_tokens
+        if reply.num_events > num_events:
+            self._round.note_output(reply.output_tokens)
             if not had_output:
                 self._forgo_retry()
                 self._on_first_output()
@@ -184,7 +184,7 @@ class Attempt:
         if not self._client.write_if_idle(data):
             return False
         reply.num_events += data.count(b"\n\n")
-        self._round.output_tokens = reply.output_tokens
+        self._round.note_output(reply.output_tokens)
         self._worker.num_outputs += 1
         self._num_quiet_ticks = 0
         return True

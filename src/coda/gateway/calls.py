@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -54,6 +55,7 @@ class Call:
     answer_memory: Share
     model: Model = ANY_MODEL
     trace_id: str | None = None
+    tag: str = ""
     service_class: str = wire.INTERACTIVE
     wants_stream: bool = False
     session: str | None = None
@@ -65,7 +67,8 @@ class Call:
     pinned: Worker | None = None
     """The only worker that can answer, because it holds a stored response."""
 
-    def as_round(self, started_at: float) -> Round:
+    def as_round(self, arrived_at: float) -> Round:
+        started_at = time.monotonic()
         return Round(
             request_id=self.request_id,
             user=self.caller.name,
@@ -77,10 +80,35 @@ class Call:
             is_side_call=self.is_side_call,
             prompt_tokens=self.size,
             started_at=started_at,
+            upload_s=started_at - arrived_at,
+            tag=self.tag,
             trace_id=self.trace_id,
             team=self.caller.team,
             service_class=self.service_class,
         )
+
+
+def refused_round(client: Client, endpoint: Endpoint, caller: Caller, error: ApiError) -> Round:
+    """What is known of a request that was refused before its body had been understood."""
+    now = time.monotonic()
+    return Round(
+        request_id=client.request_id,
+        user=caller.name,
+        user_id=caller.id,
+        session=None,
+        model="",
+        endpoint=endpoint.name,
+        is_stream=False,
+        is_side_call=False,
+        prompt_tokens=0,
+        started_at=now,
+        upload_s=now - client.arrived_at,
+        team=caller.team,
+        service_class=caller.service_class,
+        ended_at=now,
+        status=error.status,
+        failure=error.note,
+    )
 
 
 def request_id_of(headers: Mapping[str, str]) -> str:
@@ -118,7 +146,8 @@ def prepare_call(
     else:
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
         call.session, call.is_side_call = identity
-    call.headers += f"{wire.USER_HEADER}: {caller.id}\r\n"
+    call.tag = f"{_random_bits(64):x}"
+    call.headers += f"{wire.USER_HEADER}: {caller.id}\r\n{wire.TAG_HEADER}: {call.tag}\r\n"
     call.headers += f"{wire.CLASS_HEADER}: {call.service_class}\r\n"
     if call.session and not call.is_side_call:
         call.headers += f"{wire.SESSION_HEADER}: {call.session}\r\n"

@@ -42,7 +42,7 @@ class Relay:
 
     def __init__(self, shared: Shared, client: Client, call: Call) -> None:
         self._shared, self._client, self._call = shared, client, call
-        self._round = call.as_round(time.monotonic())
+        self._round = call.as_round(client.arrived_at)
         self._reply = Reply(call.endpoint.protocol)
         """What has been read from the latest attempt's answer."""
 
@@ -58,7 +58,7 @@ class Relay:
             if not isinstance(error, ApiError):
                 log_failure(f"Request {round_.request_id}", error)
                 error = ApiError(500, OWN_FAILURE)
-            round_.status = error.status
+            round_.status, round_.failure = error.status, error.note
             if client.response is None:
                 raise error from None
             if not self._reply.has_ended:
@@ -69,6 +69,7 @@ class Relay:
         finally:
             reply = self._reply
             round_.ended_at, round_.cached_tokens = time.monotonic(), reply.cached_tokens
+            round_.blocked_s = client.blocked_s
             round_.prompt_tokens = reply.prompt_tokens or round_.prompt_tokens
             round_.is_prompt_estimated = not reply.prompt_tokens
             round_.is_output_estimated = not reply.has_output_count

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Coroutine
 import msgspec
 from aiohttp import web
 
-from coda.gateway.calls import prepare_call, request_id_of
+from coda.gateway.calls import prepare_call, refused_round, request_id_of
 from coda.gateway.config import GatewayConfig
 from coda.gateway.dashboard.routes import Dashboard
 from coda.gateway.net.accept import accepting
@@ -77,7 +77,7 @@ class Gateway:
         self._mounted.setdefault(path, {})[method] = handler, access
 
     async def wait_ready(self, num_workers: int = 1) -> None:
-        while sum(worker.available for worker in self.workers) < num_workers:
+        while sum(worker.is_healthy for worker in self.workers) < num_workers:
             await asyncio.sleep(_POLL_S)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -132,11 +132,12 @@ class Gateway:
         try:
             try:
                 await self._receive(request, body)
+                call = prepare_call(client, endpoint, caller, body, memory, self.pool)
             except ApiError as error:
-                if endpoint.generates and error.status in (429, 503):
-                    self.observers.notify("request_refused", error.status)
+                if endpoint.generates:
+                    refused = refused_round(client, endpoint, caller, error)
+                    self.observers.notify_soon("request_refused", refused)
                 raise
-            call = prepare_call(client, endpoint, caller, body, memory, self.pool)
             return await Relay(self._shared, client, call).run()
         finally:
             body.release()

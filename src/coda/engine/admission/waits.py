@@ -22,7 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from coda.engine.compat.view import SchedulerView
 from coda.engine.mechanism import Mechanism
-from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tier_of
+from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tag_of, tier_of
 
 MAX_REPORTED = 64
 """Current waits in one report, and as many ended ones."""
@@ -56,11 +56,13 @@ class Waits(Mechanism):
         view: SchedulerView,
         fits: Callable[[Request, int], bool],
         is_holding: Callable[[], bool],
+        on_end: Callable[[Request, Wait], None],
     ) -> None:
         """`fits` says whether a request fits in so many blocks, and `is_holding` whether admission
-        keeps out a request that may fit.
+        keeps out a request that may fit. `on_end` is told of each wait that has ended.
         """
         self._view, self._fits, self._is_holding = view, fits, is_holding
+        self._on_end = on_end
         self._accounts: dict[str, _Account] = {}
         self._arrived: list[_Account] = []
         self._prefilling: set[_Account] = set()
@@ -211,6 +213,7 @@ class Waits(Mechanism):
             cause="" if has_ended else cause,
             prompt_tokens=account.request.num_prompt_tokens,
             reused_tokens=account.reused_tokens or {},
+            tag=tag_of(account.request.session_id),
         )
 
     def _close_answered(self) -> None:
@@ -218,6 +221,8 @@ class Waits(Mechanism):
             self._close(account)
 
     def _close(self, account: _Account) -> None:
-        self._ended.append((self._now_ms, self._describe(account, has_ended=True)))
+        wait = self._describe(account, has_ended=True)
+        self._ended.append((self._now_ms, wait))
+        self._on_end(account.request, wait)
         del self._accounts[account.request.request_id]
         self._prefilling.discard(account)

@@ -77,7 +77,11 @@ PARTS = {
         "OffloadingConnectorScheduler",
         needs=("dram",),
     ),
-    "waits": Part("waits are not explained", "admission.waits", "PrefillStats OffloadingConnector"),
+    "waits": Part(
+        "waits are not explained, and no request's GPU time or final counts are reported",
+        "admission.waits admission.accounts",
+        "PrefillStats OffloadingConnector",
+    ),
     "telemetry": Part(
         "the gateway routes to the worker as to stock vLLM, and `coda switch` cannot reach it",
         "control.front control.telemetry control.switching control.watchdog attention.report",

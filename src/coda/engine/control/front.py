@@ -77,7 +77,8 @@ class WorkerFront:
         if any(api_keys) and not bears(scope, filter(None, api_keys)):
             return needs_key()
         if request.method == "GET":
-            return Response(await _ask(scope, "coda_snapshot"), media_type="application/json")
+            snapshot = await _ask(scope, "coda_snapshot", _seen_snapshot(request))
+            return Response(snapshot, media_type="application/json")
         return await _report_round_ends(request)
 
     async def _administer(self, request: Request) -> Response:
@@ -94,6 +95,14 @@ class WorkerFront:
 
 async def _ask(scope: Scope, method: str, *args: object) -> Any:
     return await scope["app"].state.engine_client.engine_core.call_utility_async(method, *args)
+
+
+def _seen_snapshot(request: Request) -> int | None:
+    if (seen := request.query_params.get("seen")) is None:
+        return None
+    if not (seen.isdecimal() and len(seen) < 19):
+        raise _Refusal(400, "seen must be the sequence number of a snapshot.")
+    return int(seen)
 
 
 async def _read(request: Request, kind: Any, name: str) -> Any:

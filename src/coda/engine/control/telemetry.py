@@ -14,7 +14,7 @@ from coda.engine.controller import Controller
 from coda.engine.tiers.peers import host_id
 from coda.policy.admission import Prefix
 from coda.policy.reclaim import Session
-from coda.wire import ACTIVE, Drafts, Residency, RoundEnd, Snapshot, TierUsage, Wait
+from coda.wire import ACTIVE, Account, Drafts, Residency, RoundEnd, Snapshot, TierUsage, Wait
 
 MAX_PUBLISHED_SESSIONS = 256
 """Each session in a snapshot costs the engine's loop some microseconds."""
@@ -52,19 +52,25 @@ class Telemetry:
             host=host,
         )
 
-    def full_snapshot(self, attention: AttentionReport | None = None) -> Snapshot:
-        """The snapshot for routing, plus what the dashboard and the metrics show."""
-        controller, tiers = self._controller, {}
+    def full_snapshot(
+        self, attention: AttentionReport | None = None, seen: int | None = None
+    ) -> Snapshot:
+        """The snapshot for routing, plus what the history, the dashboard and the metrics need.
+
+        `seen` is the sequence number of the asker's last snapshot.
+        """
+        controller, tiers, snapshot = self._controller, {}, self.snapshot()
         with controller.guard:
             tiers = self._usage()
         return msgspec.structs.replace(
-            self.snapshot(),
+            snapshot,
             coda_version=versions.coda(),
             preset=controller.preset_name,
             mode=switching.mode(controller),
             off=[*controller.without, *switching.failed(controller, attention)],
             tiers=tiers,
             waits=self._waits(),
+            accounts=self._accounts(snapshot.sequence, seen),
             observed=dict(controller.guard.observed),
             drafts=self._drafts(),
         )
@@ -112,6 +118,11 @@ class Telemetry:
                 return waits.report()
         return []
 
+    def _accounts(self, sequence: int, seen: int | None) -> list[Account] | None:
+        controller = self._controller
+        is_on = controller.waits and controller.waits_guard.is_sound
+        return controller.accounts.report(sequence, seen) if is_on else None
+
     def _resident_sessions(self) -> dict[str, Residency]:
         controller, resident = self._controller, {}
         if controller.residency is None:
@@ -143,8 +154,8 @@ def install() -> None:
             core.coda_attention = AttentionReports(core)
         return core.coda_attention
 
-    def coda_snapshot(core: Any) -> bytes:
-        return msgspec.json.encode(telemetry(core).full_snapshot(attention(core).known))
+    def coda_snapshot(core: Any, seen: int | None = None) -> bytes:
+        return msgspec.json.encode(telemetry(core).full_snapshot(attention(core).known, seen))
 
     def coda_round_ends(core: Any, body: bytes) -> None:
         telemetry(core).end_rounds(msgspec.json.decode(body, type=list[RoundEnd]))

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import time
 from collections.abc import Coroutine
 
 from aiohttp import HttpVersion11, web
@@ -22,6 +23,9 @@ class Client:
 
     def __init__(self, request: web.BaseRequest, request_id: str, timeout_s: float) -> None:
         self.request, self.request_id = request, request_id
+        self.arrived_at = time.monotonic()
+        self.blocked_s = 0.0
+        """How long writes have waited for the client to read."""
         self.response: web.StreamResponse | None = None
         """Set by `begin`. From then on, the HTTP status cannot change."""
         self._timeout_s = timeout_s
@@ -30,6 +34,8 @@ class Client:
     async def begin(self, response: web.StreamResponse) -> None:
         self.response = response
         response.headers[REQUEST_ID_HEADER] = self.request_id
+        if "anthropic-version" in self.request.headers:  # Its clients show the id from this one.
+            response.headers["Request-Id"] = self.request_id
         if response.content_length is None and self.request.version < HttpVersion11:
             response.force_close()  # HTTP/1.0 has no other way to mark the end of a stream.
         await response.prepare(self.request)
@@ -51,7 +57,11 @@ class Client:
         for start in range(0, len(data), PIECE_BYTES):
             await writer.write(data[start : start + PIECE_BYTES], drain=False)  # type: ignore[call-arg]
             if self.request.protocol.writing_paused:
-                await self._in_time(writer.drain())
+                since = time.monotonic()
+                try:
+                    await self._in_time(writer.drain())
+                finally:
+                    self.blocked_s += time.monotonic() - since
 
     async def end(self, response: web.StreamResponse) -> None:
         """Write what is left of `response`, which is all of it unless it has begun."""

@@ -129,8 +129,8 @@ class Scores(Observer):
         now = time.monotonic()
         return now - next((round_.started_at for round_ in waiting), now)
 
-    def request_refused(self, status: int) -> None:
-        self.fleet.num_missed += 1
+    def request_refused(self, round_: Round) -> None:
+        self.fleet.num_missed += meets_slo(round_, self.slo, round_.started_at) is False
 
     def round_started(self, round_: Round) -> None:
         self._open[round_] = _Open((self.fleet,), (self.fleet,))

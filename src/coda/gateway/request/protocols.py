@@ -59,6 +59,11 @@ class ApiError(Exception):
         default = "invalid_request_error" if self.status < 500 else "api_error"
         return _ERROR_TYPES.get(self.status, default)
 
+    @property
+    def note(self) -> str:
+        """The message, if it is safe to keep. One that blames the request might quote it."""
+        return self.message if self.status == 429 or self.status >= 500 else ""
+
     def body_for(self, protocol: "Protocol") -> bytes:
         return protocol.error_body(self)
 
@@ -148,6 +153,10 @@ class WorkerError(ApiError):
         self._body, self._parsed = body, parsed
         if len(body) > MAX_ERROR_BYTES:
             self._body, self._parsed = b"", _ErrorBody()
+
+    @property
+    def note(self) -> str:
+        return "The worker answered with an error."
 
     @classmethod
     def within_answer(cls, data: bytes) -> "WorkerError":

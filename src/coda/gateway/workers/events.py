@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import traceback
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from coda.policy.routing import Decision
 logger = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
+STALL_S = 2.0
+"""A stream that has begun, and then has no output for this long, has stalled."""
 
 
 @dataclass(slots=True, eq=False)
@@ -35,6 +38,11 @@ class Round:
     prompt_tokens: int
     """An estimate, until the worker has reported it."""
     started_at: float
+    """When its body had been read. The SLO counts from here."""
+    upload_s: float = 0
+    """The time from its arrival until `started_at`."""
+    tag: str = ""
+    """See `wire.TAG_HEADER`."""
     trace_id: str | None = None
     team: str = ""
     """Untrusted text. Empty for a user who is in no team."""
@@ -46,6 +54,12 @@ class Round:
     placed_at: float | None = None
     first_token_at: float | None = None
     """Stays None for an unstreamed answer."""
+    last_output_at: float | None = None
+    longest_gap_s: float = 0
+    stalled_s: float = 0
+    """The sum of the gaps that lasted `STALL_S` or more."""
+    blocked_s: float = 0
+    """How long the stream stood still because the client was not reading."""
     response_id: str | None = None
     ended_at: float | None = None
     output_tokens: int = 0
@@ -69,6 +83,18 @@ class Round:
     tools: Sequence[str] = ()
     status: int = CLIENT_LEFT
     """200 for a finished turn. A stream that broke has its error's status, whatever HTTP said."""
+    failure: str = ""
+    """From `ApiError.note`."""
+
+    def note_output(self, num_tokens: int) -> None:
+        """A piece of a stream has arrived, which brings its output to `num_tokens`."""
+        now = time.monotonic()
+        gap_s = now - (self.last_output_at or now)
+        self.output_tokens, self.last_output_at = num_tokens, now
+        if gap_s > self.longest_gap_s:
+            self.longest_gap_s = gap_s
+        if gap_s >= STALL_S:
+            self.stalled_s += gap_s
 
 
 class Observer:
@@ -86,10 +112,13 @@ class Observer:
     def round_ended(self, round_: Round) -> None:
         pass
 
-    def request_refused(self, status: int) -> None:
-        """A generating request got 429 or 503 before it could become a round."""
+    def request_refused(self, round_: Round) -> None:
+        """A user's generating request was refused before it started. No other call tells of it."""
 
     def snapshot_taken(self, worker: Worker, snapshot: wire.Snapshot) -> None:
+        pass
+
+    def worker_added(self, worker: Worker) -> None:
         pass
 
     def worker_removed(self, worker: Worker) -> None:

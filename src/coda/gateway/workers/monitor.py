@@ -196,8 +196,9 @@ class Monitor:
         """Returns False if the worker does not offer snapshots, as stock vLLM does not."""
         worker = self._worker
         poll = self._placement.begin_poll(worker)
+        path = f"{wire.SNAPSHOT_PATH}?seen={worker.snapshot.sequence if worker.snapshot else 0}"
         try:
-            status, body = await self._link.fetch(wire.SNAPSHOT_PATH, self._timing.stall_timeout_s)
+            status, body = await self._link.fetch(path, self._timing.stall_timeout_s)
             if status != 200:
                 worker.parts_off = _parts_off(body) if status == 404 else worker.parts_off
                 raise ValueError(f"HTTP {status}")
@@ -209,6 +210,8 @@ class Monitor:
         except (ValueError, msgspec.DecodeError, RecursionError) as problem:
             if worker.snapshot:
                 worker.forget_cache() if status == 404 else worker.set_snapshot(None)
+            if status < 500:
+                worker.stock_epoch = worker.epoch
             if str(problem) != self._snapshot_problem:
                 self._snapshot_problem = str(problem)
                 logger.info(

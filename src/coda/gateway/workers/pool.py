@@ -75,10 +75,11 @@ class Pool:
             session in worker.sessions for worker in self.workers
         )
 
-    def add(self, url: str, server_name: str | None = None) -> Worker:
+    def add(self, url: str, server_name: str | None = None, name: str | None = None) -> Worker:
         """Add a worker, which serves once a probe passes. This cancels a removal in progress.
 
         `server_name` is the name in its certificate, where the URL holds only its address.
+        `name` is for a worker whose URL changes from one run to the next.
         """
         if member := self._members.get(parse_address(url).url):
             if member.leaving:
@@ -88,12 +89,16 @@ class Pool:
             return member.worker
         config, timing = self._config, self._config.timing
         link = Link(url, config.worker_key, timing.health_timeout_s, config.worker_ca, server_name)
-        worker = Worker(link)
+        worker = Worker(link, name)
         monitor = Monitor(worker, self.placement, self.models, self._observers, timing)
         self._members[link.url] = _Member(worker, monitor, self._spawn(monitor.run()))
         self.workers.append(worker)
         self.models.refresh()
+        self._observers.notify("worker_added", worker)
         return worker
+
+    def is_leaving(self, worker: Worker) -> bool:
+        return self._members[worker.link.url].leaving is not None
 
     async def remove(self, url: str, timeout_s: float | None = None) -> None:
         """Drain it, then forget it. What is still open after the timeout moves or fails."""

@@ -14,8 +14,10 @@ _MAX_FAILURES = 3
 
 
 class Worker(WorkerState):
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, name: str | None = None) -> None:
         super().__init__()
+        self.name = name or link.url
+        """The same after a restart of the gateway, even where the worker then gets a new port."""
         self.available = False
         """Healthy, and not draining."""
         self.is_healthy = self.is_draining = False
@@ -31,6 +33,8 @@ class Worker(WorkerState):
         self.num_ejections = 0
         self.parts_off: list[str] = []
         """The parts of Coda that it last reported as off."""
+        self.stock_epoch: int | None = None
+        """The epoch in which it last turned out to offer no snapshots, as stock vLLM does not."""
         self.needs_trial_request = False
         """It failed while `/health` passed, so it must generate a token to return to service."""
         self.round_ends: dict[str, wire.RoundEnd] = {}
