@@ -100,6 +100,16 @@ class SloFirstOptions:
     """A user with many more requests than the others yields to them."""
 
 
+@dataclass(frozen=True, slots=True)
+class BackgroundOptions:
+    """What background requests get, where `classes` is on."""
+
+    share: float = 0.2
+    """The share of the worker's time that they may take while interactive requests run."""
+    max_wait_ms: float = 600_000
+    """At this age the oldest of them goes ahead of interactive requests."""
+
+
 MAX_DRAFTS = 15
 """Coda's attention kernels take rows of up to 16 tokens: the last token and its drafts."""
 
@@ -124,6 +134,8 @@ class Policy:
     admission: Admission = Admission.FIFO
     reclaim: Reclaim = Reclaim.LRU
     prefetch: bool = False
+    classes: bool = False
+    """Interactive requests go before background ones."""
     attention: Attention = Attention.WHOLE
     speculation: Speculation = Speculation.OFF
     fast_tokenizer: bool = False
@@ -133,12 +145,14 @@ class Policy:
     queueing: Queueing = Queueing()
     slo_first: SloFirstOptions = SloFirstOptions()
     drafts: DraftOptions = DraftOptions()
+    background: BackgroundOptions = BackgroundOptions()
     slo: Slo = Slo()
 
     def flat(self) -> dict[str, Any]:
         """Every setting under the one name that it has in flags and in stored settings."""
         values = asdict(self)
         options = values.pop("queueing") | values.pop("slo_first") | values.pop("drafts")
+        options |= {f"background_{name}": value for name, value in values.pop("background").items()}
         slo = values.pop("slo")
         slo["ttft_ms"] = slo.pop("ttft_s") * 1e3
         return values | options | {f"slo_{name}": value for name, value in slo.items()}
@@ -147,7 +161,8 @@ class Policy:
         """A copy with other values for some of the names in `flat()`."""
         if "slo_ttft_ms" in flat:
             flat["slo_ttft_s"] = flat.pop("slo_ttft_ms") / 1e3
-        for name, prefix in (("queueing", ""), ("slo_first", ""), ("drafts", ""), ("slo", "slo_")):
+        for name in ("queueing", "slo_first", "drafts", "background", "slo"):
+            prefix = f"{name}_" if name in ("background", "slo") else ""
             group = flat.get(name, getattr(self, name))
             given = [field for field in asdict(group) if prefix + field in flat]
             flat[name] = replace(group, **{field: flat.pop(prefix + field) for field in given})
@@ -182,6 +197,7 @@ PRESETS = {
         bound_step=True,
         pause=True,
         fair_users=True,
+        classes=True,
         prefill_cost=PrefillCost.CONTEXT,
         reclaim=Reclaim.SESSION_AWARE,
         prefetch=True,

@@ -193,6 +193,10 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     num_waiting: int = 0
     room_tokens: int | None = None
     """Free KV memory in tokens, less what the waiting requests need. Negative in overload."""
+    num_background: int | None = None
+    """Of those that run or wait. None if the worker does not put interactive requests first."""
+    interactive_room_tokens: int | None = None
+    """As `room_tokens`, were there no background requests. None if there are none."""
     decode_lengths: list[int] = []
     tokens_per_step: float = 1.0
     """The tokens that a decoding request gained in a step, as a mean over the latest steps."""
@@ -244,7 +248,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     preset: str = ""
     mode: str = ACTIVE
     mechanisms: dict[str, str] = {}
-    """In force: `admission`, `pause`, `reclaim`, `prefetch`, `attention`, `tiers` and `layout`."""
+    """In force: `admission`, `pause`, `classes`, `reclaim`, `prefetch`, `attention`, `tiers` and
+    `layout`."""
     failed: list[str] = []
     """The parts that are off after an exception: `policies`, `attention` or `waits`."""
     off: list[str] = []

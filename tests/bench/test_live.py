@@ -61,6 +61,16 @@ async def test_runs_and_replays_share_only_the_system_prefix():
     assert len({seen.headers[wire.SESSION_HEADER] for seen in mock.seen[:3]}) == 1
 
 
+async def test_background_agents_lower_their_class_and_are_reported_apart():
+    load = Load(agents=1, background_agents=2, scale=0.01, duration_s=0.3)
+    async with mock_server() as mock:
+        result = await live.run_bench([SESSION], load, Slo(), url=mock.url)
+    classes = [seen.headers.get(wire.CLASS_HEADER) for seen in mock.seen[:3]]
+    assert (classes.count(None), classes.count(wire.BACKGROUND)) == (1, 2)
+    agents = {name: {task.agent for task in r.task_log} for name, r in result.classes.items()}
+    assert agents == {wire.INTERACTIVE: {0}, wire.BACKGROUND: {1, 2}}
+
+
 async def test_server_learns_tool_names_but_no_durations():
     async with mock_server() as mock:
         await bench(mock)

@@ -5,7 +5,7 @@ import pytest
 from coda.gateway.workers.placement import Placement, WorkerState
 from coda.policy.routing import Reason, Router
 from coda.settings import Routing
-from coda.wire import Residency, Snapshot
+from coda.wire import BACKGROUND, Residency, Snapshot
 
 
 @pytest.fixture
@@ -31,6 +31,21 @@ def test_load_is_our_requests_plus_those_that_others_sent(books):
     books.finish(tickets.pop())  # It ends while the snapshot, which counts it, is on its way.
     publish(books, worker, poll, num_running=3, num_waiting=2)
     assert worker.load == 2 + 2
+
+
+@pytest.mark.parametrize("routing", [Routing.SESSION_LENGTH, Routing.SESSION_MEMORY])
+@pytest.mark.parametrize("has_classes", [True, False])
+def test_interactive_request_ignores_background_work_that_will_give_way(routing, has_classes):
+    books = Placement([WorkerState(), WorkerState()], Router(routing))
+    with_jobs, with_person = books.workers
+    for _ in range(5):
+        books.place(None, 1000, among=[with_jobs], service_class=BACKGROUND)
+    books.place(None, 1000, among=[with_person])
+    classes = {"num_background": 9, "interactive_room_tokens": 8000} if has_classes else {}
+    publish(books, with_jobs, num_running=9, room_tokens=-1000, **classes)
+    publish(books, with_person, num_running=1, room_tokens=7000)
+    assert books.place(None, 1, service_class=BACKGROUND).decision.worker is with_person
+    assert books.place(None, 1000).decision.worker is (with_jobs if has_classes else with_person)
 
 
 def test_only_a_snapshot_asked_for_after_a_round_can_deny_its_prefix(books):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulated import paper_runs
+from coda.bench.compare import compare
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
 from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
@@ -39,6 +40,18 @@ def test_skipping_steps_changes_no_result(preset, num_workers):
     num_steps = [s.workers[0].engine.scheduler.current_step for s in (fast, slow)]
     assert num_steps[0] < 0.95 * num_steps[1]
     assert bool(fast.workers[0].engine.scheduler.coda.counters["pauses"]) == (preset == "coda")
+
+
+def test_background_agents_leave_the_people_their_sessions_and_most_of_their_speed():
+    people, mixed = load(2), replace(load(2), background_agents=8)
+    (skipped, fast), (_, slow) = (run(given=mixed, skip=s) for s in (True, False))
+    assert history(fast) == history(slow)
+    assert skipped.output_tps == pytest.approx(sum(r.output_tps for r in skipped.classes.values()))
+    assert skipped.classes["background"].requests > 8
+    runs = {"alone": run(given=people)[0], "with": skipped.classes["interactive"]}
+    runs["without"] = run("paper", given=mixed)[0].classes["interactive"]
+    alone, with_classes, without = (s.task_s.mean for s in compare(runs).standings.values())
+    assert alone < with_classes < 1.5 * alone and 2 * alone < without
 
 
 def test_a_lone_agent_takes_the_times_of_the_setup():

@@ -148,6 +148,8 @@ class Client:
     ) -> list[int]:
         """Streams one round into `record`. Returns the output's ids, if the server gave them."""
         headers = {"Content-Type": "application/json", wire.SESSION_HEADER: session}
+        if step.service_class != wire.INTERACTIVE:
+            headers[wire.CLASS_HEADER] = step.service_class
         if step.tools is not None:
             headers[wire.TOOLS_HEADER] = msgspec.json.encode(step.tools[: wire.MAX_TOOLS]).decode()
         request = {

@@ -6,13 +6,13 @@ Times are seconds since the run began. The window is the measured part, after th
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from coda.bench.workload import Load, Step, Workload, check_range
 from coda.settings import Slo
-from coda.wire import TIERS
+from coda.wire import CLASSES, INTERACTIVE, TIERS
 
 RESULT_VERSION = 1
 USER_TPS_SHARE = 0.9
@@ -34,6 +34,7 @@ class Record:
     task: int = 0
     """Its number in the replayed session."""
     ends_task: bool = True
+    service_class: str = INTERACTIVE
     cached_tokens: int | None = None
     first_token_s: float | None = None
     last_token_s: float | None = None
@@ -57,6 +58,7 @@ class Record:
             replay=replay,
             task=step.task,
             ends_task=step.ends_task,
+            service_class=step.service_class,
         )
 
     @property
@@ -237,6 +239,8 @@ class Result:
     """False if the trace does not say where tasks begin, so that each round counted as one."""
     workload_id: str | None = None
     task_log: list[Task] = field(default_factory=list, repr=False)
+    classes: "dict[str, Result]" = field(default_factory=dict, repr=False)
+    """With background agents, the result of each class of service by itself."""
 
 
 def summarize(
@@ -251,6 +255,26 @@ def summarize(
     tokens_per_step: float | None = None,
 ) -> Result:
     """Measures from the warm-up's end to `end_s`, after which no record may have changed."""
+    run = workload, slo, end_s, wall_s, simulated
+    result = _summarize(records, *run, cache, tokens_per_step)
+    if not (num_background := workload.load.background_agents):
+        return result
+    classes = {
+        name: _summarize([r for r in records if r.service_class == name], *run) for name in CLASSES
+    }
+    return replace(result, classes=classes, workload_id=f"{workload.id}+{num_background}")
+
+
+def _summarize(
+    records: Sequence[Record],
+    workload: Workload,
+    slo: Slo,
+    end_s: float,
+    wall_s: float,
+    simulated: bool,
+    cache: CacheCounts | None = None,
+    tokens_per_step: float | None = None,
+) -> Result:
     start_s = workload.load.warmup_s
     window_s = end_s - start_s
     seen = [r for r in records if r.in_window]

@@ -53,6 +53,8 @@ def comparison(results: Mapping[str, Result]) -> Table:
 def headline(result: Result) -> str:
     load, kind = result.load, "Simulated" if result.simulated else "Measured"
     offered = f"{load.agents} agents" if load.agents else f"{load.rate:g} requests/s offered"
+    if load.background_agents:
+        offered += f" and {load.background_agents} background agents"
     return f"{kind} for {result.window_s:.0f} s: {result.model}, {offered}"
 
 

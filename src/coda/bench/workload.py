@@ -11,6 +11,7 @@ import numpy as np
 
 from coda.errors import UserError
 from coda.traces.model import SYSTEM_PREFIX_TOKENS, Round, Session, task_numbers
+from coda.wire import BACKGROUND, INTERACTIVE
 
 MAX_AGENTS = 10_000
 MAX_RATE = 10_000
@@ -19,6 +20,7 @@ MAX_SECONDS = 7 * 86_400
 MAX_CONTEXT_TOKENS = 2**24
 MAX_SESSIONS = 200_000
 """How many sessions a run with `--rate` may start."""
+_FIRST_BACKGROUND_REPLAY = 2**30
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,6 +29,8 @@ class Load:
 
     agents: int | None = None
     rate: float | None = None
+    background_agents: int = 0
+    """They come on top of the others, whose sessions they leave as they are."""
     seed: int = 0
     scale: float = 1.0
     output_scale: float = 1.0
@@ -40,6 +44,7 @@ class Load:
             raise UserError("Give either --agents or --rate, not both.")
         check_range("--agents", self.agents, MAX_AGENTS)
         check_range("--rate", self.rate, MAX_RATE)
+        check_range("--background-agents", self.background_agents, MAX_AGENTS, zero=True)
         check_range("--seed", self.seed, math.inf, zero=True)
         check_range("--scale", self.scale, MAX_SCALE)
         check_range("--output-scale", self.output_scale, MAX_SCALE)
@@ -73,6 +78,7 @@ class Step:
     task: int = 0
     """Which of the session's tasks it belongs to."""
     ends_task: bool = True
+    service_class: str = INTERACTIVE
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +119,7 @@ class Workload:
 
     @cached_property
     def id(self) -> str:
-        """Equal for two workloads that give each agent the same rounds and gaps."""
+        """Equal for two workloads that give each interactive agent the same rounds and gaps."""
         load = self.load
         drawn = [
             load.seed % 2**53,
@@ -128,11 +134,15 @@ class Workload:
         return digest.hexdigest()[:16]
 
     def agents(self) -> list[Agent]:
-        """All agents of the run, in the order in which they start."""
-        if self.load.rate is not None:
-            return self._arrivals(self.load.rate)
-        count = self.load.agents or 0
-        return [Agent(0.0, map(self._draw, itertools.count(i, count))) for i in range(count)]
+        """The interactive agents in the order in which they start, then the background ones."""
+        load = self.load
+        people = self._arrivals(load.rate) if load.rate else self._busy(load.agents or 0, 0)
+        return people + self._busy(load.background_agents, _FIRST_BACKGROUND_REPLAY)
+
+    def _busy(self, count: int, first_replay: int) -> list[Agent]:
+        """Agents that each replay one session after another."""
+        numbers = (itertools.count(first_replay + i, count) for i in range(count))
+        return [Agent(0.0, map(self._draw, each)) for each in numbers]
 
     def _draw(self, number: int) -> Replay:
         """Pick from shuffled orders, so that no session repeats before all have been played."""
@@ -140,7 +150,10 @@ class Workload:
         if cycle not in self._orders:
             rng = np.random.default_rng([self.load.seed, 0, cycle])
             self._orders[cycle] = rng.permutation(len(self._scripts))
-        return Replay(number, self._scripts[self._orders[cycle][position]])
+        steps = self._scripts[self._orders[cycle][position]]
+        if number >= _FIRST_BACKGROUND_REPLAY:
+            steps = [replace(step, service_class=BACKGROUND) for step in steps]
+        return Replay(number, steps)
 
     def _arrivals(self, rate: float) -> list[Agent]:
         """Poisson arrivals that have been going on since long before the run.

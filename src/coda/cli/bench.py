@@ -30,6 +30,7 @@ def bench(
     ] = None,
     agents: flags.Agents = None,
     rate: flags.Rate = None,
+    background_agents: flags.BackgroundAgents = 0,
     seed: flags.Seed = 0,
     scale: flags.Scale = 1.0,
     output_scale: flags.OutputScale = 1.0,
@@ -59,6 +60,7 @@ def bench(
     load = Load(
         agents=flags.DEFAULT_AGENTS if agents is None and rate is None else agents,
         rate=rate,
+        background_agents=background_agents,
         seed=seed,
         scale=scale,
         output_scale=output_scale,

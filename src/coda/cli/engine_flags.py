@@ -94,6 +94,16 @@ class Switches(DraftFlags):
     fair_users: Annotated[
         bool | None, Option(help="A user with many more requests than the others yields.")
     ] = None
+    classes: Annotated[
+        bool | None, Option(help="Serve interactive requests before background ones.")
+    ] = None
+    background_share: Annotated[
+        float | None,
+        Option(max=1, help="The share of time that background work takes while people wait."),
+    ] = None
+    background_max_wait_ms: Annotated[
+        float | None, Option(help="At this age the oldest background request goes first.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -124,7 +134,7 @@ def _given(group: "DraftFlags | SloFlags | TierFlags") -> dict[str, Any]:
     """The flags that were set. Refuses a number out of range."""
     given = {name: value for name, value in asdict(group).items() if value is not None}
     for name, value in given.items():
-        is_divisor = name in ("tau_ms", "slo_tbt_ms")
+        is_divisor = name in ("tau_ms", "slo_tbt_ms", "background_share", "background_max_wait_ms")
         if isinstance(value, float) and not (0 < value < inf or (value == 0 and not is_divisor)):
             least = "above 0" if is_divisor else "of 0 or more"
             raise UserError(f"--{name.replace('_', '-')} must be a number {least}, not {value:g}.")

@@ -23,6 +23,9 @@ Agents = Annotated[
     int | None,
     Option(help=f"Agents, each replaying one session after another. Default: {DEFAULT_AGENTS}."),
 ]
+BackgroundAgents = Annotated[
+    int, Option(help="More agents, whose requests are of the background class.")
+]
 Rate = Annotated[
     float | None,
     Option(help="Instead of --agents: sessions arrive to offer about this many requests a second."),

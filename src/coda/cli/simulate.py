@@ -44,6 +44,7 @@ class CaseFlags:
     disk_size: Annotated[
         str | None, Option(metavar="SIZE", help="The host's disk for KV. Default: the setup's.")
     ] = None
+    background_agents: flags.BackgroundAgents = 0
     seed: flags.Seed = 0
     scale: flags.Scale = 1.0
     output_scale: flags.OutputScale = 1.0
@@ -72,6 +73,7 @@ class CaseFlags:
         load = Load(
             agents=agents,
             rate=rate,
+            background_agents=self.background_agents,
             seed=self.seed,
             scale=self.scale,
             output_scale=self.output_scale,

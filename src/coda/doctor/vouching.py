@@ -27,6 +27,7 @@ def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
         "admission": active["admission"] not in (Admission.FIFO, Admission.CACHE_AWARE),
         "reclaim": active["reclaim"] != Reclaim.LRU,
         "pauses": active["pause"] == "on",
+        "classes": active["classes"] == "on",
         "prefetch": active["prefetch"] == "on",
         # Only recurrent layers show whether stores are kept in order.
         "hybrid": "mamba" in active["layout"] and stored_kv.NAME in passed,

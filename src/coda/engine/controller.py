@@ -1,7 +1,7 @@
 """Builds the mechanisms that a policy asks for, and passes the scheduler's events to them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from math import inf
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -12,9 +12,11 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
 from coda.engine.admission.accounts import Accounts
 from coda.engine.admission.admitter import Admitter, Observer
+from coda.engine.admission.classes import Classes
 from coda.engine.admission.frontier import Frontier
 from coda.engine.admission.gates import Gate, RankingGate
 from coda.engine.admission.hybrid import residency_of
+from coda.engine.admission.lanes import Lane, LaneView
 from coda.engine.admission.pauser import Pauser
 from coda.engine.admission.prefetch import Prefetch
 from coda.engine.admission.residency import Residency
@@ -30,6 +32,8 @@ from coda.engine.log import logger
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import FRONTIER, FewestBlocks, TieredAging
+from coda.policy.classes import step_costs
+from coda.policy.reclaim import Session
 from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
 
 
@@ -88,6 +92,7 @@ class Controller:
         with self.guard:
             self.eviction.set_reclaim(Reclaim.LRU if "reclaim" in self.without else policy.reclaim)
             self._mechanisms = [self.eviction, *self._build_admission(policy, observe)]
+            self.eviction.by_class = self.classes is not None
             if policy.attention is not Attention.WHOLE and not observe:
                 self._mechanisms.append(RowOrder(self.view))
 
@@ -95,32 +100,36 @@ class Controller:
     def wake_at_ms(self) -> float:
         """When a decision may change although nothing else has happened."""
         pause_ms = self.pauser.wake_at_ms if self.pauser and self.view.running else inf
-        return min(self.admitter.wake_at_ms if self.admitter else inf, pause_ms)
+        return min([pause_ms, *(part.wake_at_ms for part in (self.admitter, self.classes) if part)])
 
     def on_arrival(self, request: Request) -> None:
         self._notify(lambda mechanism: mechanism.on_arrival(request))
 
     def on_queued(self, request: Request) -> None:
-        if self.gate:
+        if listener := self.classes or self.gate:
             with self.guard:
-                self.gate.on_queued(request)
+                listener.on_queued(request)
 
     def on_dequeued(self, request: Request) -> None:
-        if self.gate:
+        if listener := self.classes or self.gate:
             with self.guard:
-                self.gate.on_dequeued(request)
+                listener.on_dequeued(request)
 
     def before_step(self) -> Request | None:
         """Returns the running request to pause in this step, if any."""
         self._notify(lambda mechanism: mechanism.before_step())
+        if self.classes and self.classes.paused:
+            return self.classes.paused
         if paused := self.pauser and self.pauser.chosen:
             self.counters["pauses"] += 1
         return paused
 
     def choose(self, head: Request) -> Request | None:
         """The request that vLLM should try next in place of `head`, or None to admit nobody."""
-        if self.admitter:
-            with self.guard:
+        with self.guard:
+            if self.classes:
+                return self.classes.choose()
+            if self.admitter:
                 return self.admitter.choose(head)
         return head
 
@@ -171,46 +180,83 @@ class Controller:
         self.admitter: Admitter | None = None
         self.pauser: Pauser | None = None
         self.prefetch: Prefetch | None = None
+        self.classes: Classes | None = None
         self.cache_aware = self.view.cache_aware
         """The window and the threshold of vLLM's cache-aware admission."""
 
     def _build_admission(self, policy: Policy, observe: bool) -> list[Mechanism]:
         view, self.cache_aware = self.view, self.view.cache_aware
-        self.gate = self.admitter = self.pauser = self.prefetch = None
+        self.gate = self.admitter = self.pauser = self.prefetch = self.classes = None
         if self.residency is None:
             return []
         with_context = policy.queueing.prefill_cost is PrefillCost.CONTEXT
         frontier = Frontier(view, self.residency, self.tiers, self._state_costs, with_context)
         order = Admission.FIFO if "admission" in self.without else policy.admission
-        self.frontier, self.gate = frontier, self._build_gate(order, frontier)
+        self.frontier = frontier
         if observe:
+            self.gate = self._build_gate(order, policy, view, frontier, self.sessions.idle)
             self.admitter = Observer(view, frontier, self.gate or Gate(), self.guard.observed)
-        elif self.gate:
-            self.admitter = Admitter(view, frontier, self.gate, self.counters)
-        elif order is Admission.CACHE_AWARE and not (view.by_priority or view.cache_aware[0]):
+            return [m for m in (frontier, self.gate, self.admitter) if m]
+        if order is Admission.CACHE_AWARE and not (view.by_priority or view.cache_aware[0]):
             self.cache_aware = FRONTIER, policy.queueing.cache_aware_threshold
-        if self.tiers and not observe:
-            if (
-                policy.slo_first.pause
-                and isinstance(self.gate, SloGate)
-                and "pauses" not in self.without
-            ):
-                self.pauser = Pauser(view, self.gate, frontier)
-            if policy.prefetch and "prefetch" not in self.without:
-                self.prefetch = Prefetch(view, self.tiers, frontier)
-        return [m for m in (frontier, self.gate, self.admitter, self.pauser, self.prefetch) if m]
+        if self.tiers and policy.prefetch and "prefetch" not in self.without:
+            self.prefetch = Prefetch(view, self.tiers, frontier, self._next_in_line)
+        if not policy.classes or "classes" in self.without:
+            self._build_order(order, view, frontier)
+            parts = frontier, self.gate, self.admitter, self.pauser, self.prefetch
+            return [m for m in parts if m]
 
-    def _build_gate(self, order: Admission, frontier: Frontier) -> Gate | None:
+        def build_lane(lane: LaneView, is_background: bool) -> Lane:
+            if not is_background:
+                self._build_order(order, lane, frontier)
+                return Lane(lane, self.gate, self.admitter, self.pauser)
+            # Nobody waits for these, so no pace bounds their steps, and none pauses another.
+            unbounded = policy.override(bound_step=False)
+            gate = self._build_gate(order, unbounded, lane, frontier, self._idle(True))
+            return Lane(lane, gate, gate and Admitter(lane, frontier, gate, self.counters))
+
+        costs = step_costs(self._state_costs.prefill, self._decode_costs)
+        self.classes = Classes(
+            policy, view, frontier, self.sessions, costs, self.counters, build_lane
+        )
+        return [m for m in (frontier, self.classes, self.prefetch) if m]
+
+    def _build_order(self, order: Admission, view: SchedulerView, frontier: Frontier) -> None:
+        """The gate, the admitter and the pauser of the interactive requests, which may be all."""
+        self.gate = self._build_gate(order, self.policy, view, frontier, self._idle(False))
+        if self.gate:
+            self.admitter = Admitter(view, frontier, self.gate, self.counters)
+        can_pause = self.tiers and self.policy.slo_first.pause and "pauses" not in self.without
+        if can_pause and isinstance(self.gate, SloGate):
+            self.pauser = Pauser(view, self.gate, frontier)
+
+    def _build_gate(
+        self,
+        order: Admission,
+        policy: Policy,
+        view: SchedulerView,
+        frontier: Frontier,
+        idle_sessions: Callable[[], Iterator[Session]],
+    ) -> Gate | None:
         """None where the order is vLLM's own."""
-        policy, queueing = self.policy, self.policy.queueing
+        queueing = policy.queueing
         match order:
             case Admission.TIERED_AGING:
                 return RankingGate(TieredAging(queueing.tau_ms, queueing.max_wait_ms), frontier)
             case Admission.FEWEST_BLOCKS:
                 return RankingGate(FewestBlocks(), frontier)
             case Admission.SLO_FIRST:
-                return SloGate(policy, self.view, frontier, self.sessions, self._decode_costs)
+                return SloGate(policy, view, frontier, idle_sessions, self._decode_costs)
         return None
+
+    def _idle(self, is_background: bool) -> Callable[[], Iterator[Session]]:
+        """One class's idle sessions. Without classes, no session counts as background."""
+        return lambda: (
+            s for s in self.sessions.idle() if not self.classes or s.is_background is is_background
+        )
+
+    def _next_in_line(self) -> Collection[Request]:
+        return (self.classes and self.classes.interactive.view.waiting) or self.view.waiting
 
     def _fits(self, request: Request, num_blocks: int) -> bool:
         return self.frontier is None or self.frontier.num_blocks_needed(request) <= num_blocks

@@ -11,7 +11,7 @@ from coda.engine.kv.sessions import Sessions
 from coda.engine.mechanism import Mechanism
 from coda.engine.tiers.stack import Tiers
 from coda.settings import Reclaim
-from coda.wire import session_of
+from coda.wire import is_background, session_of
 
 
 class Eviction(Mechanism):
@@ -28,6 +28,8 @@ class Eviction(Mechanism):
         self._manager, self._sessions, self._layout = view.kv_cache_manager, sessions, layout
         self._tiers, self._residency, self.reclaim = tiers, residency, Reclaim.LRU
         self.gpu: BlockReclaim | None = None
+        self.by_class = False
+        """Whether background sessions are evicted before interactive ones."""
 
     def set_reclaim(self, reclaim: Reclaim) -> None:
         """A change clears block ownership, which is rebuilt as each session sends a request."""
@@ -47,6 +49,8 @@ class Eviction(Mechanism):
     def on_arrival(self, request: Request) -> None:
         key, hashes, tiers = session_of(request.session_id), request.block_hashes, self._tiers
         previous, num_shared = self._sessions.arrive(request.request_id, key, hashes)
+        if session := self._sessions.of(request.request_id):
+            session.is_background = self.by_class and is_background(request.session_id)
         if tiers and tiers.disk and self.reclaim is Reclaim.SESSION_AWARE:
             tiers.disk.evict_first(tiers.keys(previous, num_shared))
             tiers.disk.evict_last((self._residency or tiers).keys(hashes))

@@ -14,6 +14,7 @@ from vllm.v1.request import Request
 
 from coda.engine.admission.queue import WaitingQueue, with_head
 from coda.engine.admission.state_costs import state_costs
+from coda.engine.compat import batch
 from coda.engine.compat.view import SchedulerView
 from coda.engine.config import load_profile
 from coda.engine.control import telemetry
@@ -43,7 +44,8 @@ def create(
 
 
 class CodaScheduler(Scheduler):
-    """Passes each event to `coda`, and carries out its two decisions: whom to admit and to pause.
+    """Passes each event to `coda`, and carries out its decisions: whom to admit, whom to pause,
+    and which background requests give way in a step.
 
     Relies on `_next_waiting_queue` being asked before each admission, and on `_free_request` and
     `_preempt_request` being called before a request's blocks are freed.
@@ -79,6 +81,9 @@ class CodaScheduler(Scheduler):
         if self._paused is not None:
             self.running.remove(self._paused)
             self._preempt_request(self._paused, time.monotonic(), self.requires_kv_delivery)
+        if (classes := self.coda.classes) and classes.num_background:
+            batch.put_last(self, classes.last)
+            batch.leave_out(self, classes.left_out)
         self.cache_aware_window, self.cache_aware_threshold = self.coda.cache_aware
         output = super().schedule(*args, **kwargs)
         self.coda.after_step(output)

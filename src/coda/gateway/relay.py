@@ -137,7 +137,11 @@ class Relay:
             ready = [w for w in (placement.workers if among is None else among) if w.available]
             return (random.choice(ready) if ready else None), None
         ticket = placement.place(
-            call.session, call.size, is_side_call=call.is_side_call, among=among
+            call.session,
+            call.size,
+            is_side_call=call.is_side_call,
+            among=among,
+            service_class=call.service_class,
         )
         if ticket is None:
             return None, None

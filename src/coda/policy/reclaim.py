@@ -6,6 +6,8 @@ from itertools import islice
 
 WINDOW = 64
 """The most idle sessions that one decision compares."""
+AWAY_MS = 600_000
+"""A session that has been idle this long has no more claim to memory than a background one."""
 
 Key = bytes
 """One entry of a tier: a block's hash, then four bytes that name its KV cache group."""
@@ -21,10 +23,17 @@ class Session:
     running: set[str] = field(default_factory=set)
     tools: tuple[str, ...] | None = None
     """The tools that its last response called. Empty: it waits for a person. None: not reported."""
+    is_background: bool = False
 
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
+
+
+def _is_attended(session: Session, now_ms: float) -> bool:
+    """Whether a person waits for the session, or is likely to come back to it."""
+    is_away = session.is_idle and now_ms - session.since_ms > AWAY_MS
+    return not (session.is_background or is_away)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +50,10 @@ class ToolAware:
         """Sort `sessions`, which come least recently used first, into the order of eviction."""
         idle = [s for s in sessions if s.is_idle and self.can_judge(s)]
         window = sorted(idle[:WINDOW], key=lambda s: -self._idle_ms(s, now_ms))
-        return window + idle[WINDOW:] + self._order_active([s for s in sessions if not s.is_idle])
+        order = window + idle[WINDOW:] + self._order_active([s for s in sessions if not s.is_idle])
+        if any(s.is_background for s in order):
+            order.sort(key=lambda s: _is_attended(s, now_ms))
+        return order
 
     def _idle_ms(self, session: Session, now_ms: float) -> float:
         tools = ("unreported",) if session.tools is None else session.tools

@@ -20,7 +20,7 @@ from coda.settings import Policy, Slo
 from coda.sim import setups
 from coda.sim.conversation import Conversation
 from coda.traces.model import Session
-from coda.wire import Snapshot
+from coda.wire import Snapshot, session_id
 
 NETWORK_MS = 1.0
 """From a client to its worker's scheduler, and for the report that a round has ended."""
@@ -107,7 +107,9 @@ class Simulation:
         (session, conversation, step), clock = turn, self.clock
         new_tokens, replay = conversation.advance(step), conversation.replay
         record = Record.begin(self.workload, agent, replay, step, clock.now_ms / 1e3, new_tokens)
-        ticket = self._placement.place(session, step.prompt_tokens)
+        ticket = self._placement.place(
+            session, step.prompt_tokens, service_class=step.service_class
+        )
         assert ticket is not None
         engine = ticket.decision.worker.engine
 
@@ -127,7 +129,7 @@ class Simulation:
 
         job = Job(
             request_id=f"{next(self._request_ids):09}",
-            session=session,
+            session=session_id(session, "", step.service_class),
             prompt_tokens=step.prompt_tokens,
             output_tokens=step.output_tokens,
             block_hashes=conversation.block_hashes,

@@ -11,7 +11,8 @@ from coda.engine.scheduler import create
 from tests.engine.rig import Rig
 
 LIVE_CHECKS = "mixed-length batch", "reuse from DRAM", "reuse from disk", "snapshots", "switch"
-ALL_ON = {"admission": "slo-first", "pause": "on", "reclaim": "session-aware", "prefetch": "on"}
+ALL_ON = {"admission": "slo-first", "reclaim": "session-aware"}
+ALL_ON |= dict.fromkeys(("pause", "classes", "prefetch"), "on")
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_no_part_runs_on_another_release_until_the_doctor_vouches(install, versi
 
 @pytest.mark.parametrize(
     ("part", "with_it"),
-    [("reclaim", set()), ("admission", {"pauses"}), ("disk", {"prefetch"})],
+    [("reclaim", set()), ("admission", {"pauses", "classes"}), ("disk", {"prefetch"})],
 )
 def test_a_missing_seam_turns_off_its_part_and_only_those_that_need_it(install, part, with_it):
     install("0.35.1", **{part: "X has no y"})
@@ -73,9 +74,9 @@ def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install)
 @pytest.mark.parametrize(
     ("preset", "untried"),
     [
-        ("vllm", {"admission", "pauses", "reclaim", "prefetch"}),
-        ("vllm-cache-aware", {"admission", "pauses", "reclaim", "prefetch"}),
-        ("paper", {"pauses", "prefetch"}),
+        ("vllm", {"admission", "pauses", "classes", "reclaim", "prefetch"}),
+        ("vllm-cache-aware", {"admission", "pauses", "classes", "reclaim", "prefetch"}),
+        ("paper", {"pauses", "classes", "prefetch"}),
         ("coda", set()),
     ],
 )

@@ -1,5 +1,6 @@
 """Brings a request's KV up into DRAM while it still waits, unless recomputing it is faster."""
 
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -14,8 +15,15 @@ from coda.policy.prefetch import PrefetchPass
 
 
 class Prefetch(Mechanism):
-    def __init__(self, view: SchedulerView, tiers: Tiers, frontier: Frontier) -> None:
+    def __init__(
+        self,
+        view: SchedulerView,
+        tiers: Tiers,
+        frontier: Frontier,
+        next_in_line: Callable[[], Iterable[Request]],
+    ) -> None:
         self._view, self._tiers, self._frontier = view, tiers, frontier
+        self._next_in_line = next_in_line
         self._is_due = False  # KV moves and room appears when a request arrives, starts or ends.
 
     def on_arrival(self, request: Request) -> None:
@@ -30,7 +38,7 @@ class Prefetch(Mechanism):
             return
         self._is_due = False
         disk, each = self._tiers.disk, PrefetchPass(self._tiers.dram_bytes, self._tiers.num_bytes)
-        for request in sorted(islice(self._view.waiting, FRONTIER), key=lambda r: r.arrival_time):
+        for request in sorted(islice(self._next_in_line(), FRONTIER), key=lambda r: r.arrival_time):
             prefix = self._frontier.prefix(request)
             if prefix.disk and disk is not None:
                 recompute = self._frontier.cost().recompute_beats_disk(request.num_tokens, prefix)

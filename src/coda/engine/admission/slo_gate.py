@@ -1,7 +1,7 @@
 """Describes the waiting requests and the free room to the SLO-first policy."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import inf
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -11,10 +11,10 @@ from coda.costs.decode import DecodeCosts
 from coda.engine.admission.frontier import Frontier, waited_ms
 from coda.engine.admission.gates import Gate
 from coda.engine.compat.view import SchedulerView
-from coda.engine.kv.sessions import Sessions
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
 from coda.policy.paces import Paces
+from coda.policy.reclaim import Session
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
 from coda.settings import Policy
 from coda.wire import user_of
@@ -26,12 +26,12 @@ class SloGate(Gate):
         settings: Policy,
         view: SchedulerView,
         frontier: Frontier,
-        sessions: Sessions,
+        idle_sessions: Callable[[], Iterable[Session]],
         decode_costs: DecodeCosts | None,
     ) -> None:
         """`decode_costs` are known only from a profile."""
         self._settings, self._view, self._frontier = settings, view, frontier
-        self._sessions, self._decode_costs = sessions, decode_costs
+        self._idle_sessions, self._decode_costs = idle_sessions, decode_costs
         self.policy = SloFirst(settings.queueing.max_wait_ms, settings.slo_first)
         self.paces = Paces(settings.slo)
         self._backlogs: defaultdict[int, Backlog[Request]] = defaultdict(Backlog)  # By priority.
@@ -47,7 +47,7 @@ class SloGate(Gate):
         if min(needs.values()) > usable:
             return None
         contenders = self.contenders(needs, self.heavy_users(needs), now_ms)
-        held, hold_ends_ms = self.policy.held(self._sessions.idle(), self._room_to_resume, now_ms)
+        held, hold_ends_ms = self.policy.held(self._idle_sessions(), self._room_to_resume, now_ms)
         running_tokens = sum(request.num_tokens for request in self._view.batch())
         if choice := self.policy.choose(contenders, self.room(usable), held, running_tokens):
             return choice.request_id

@@ -53,6 +53,12 @@ PARTS = {
         needs=("dram",),
     ),
     "pauses": Part("no request is paused", "admission.pauser", "", needs=("admission", "dram")),
+    "classes": Part(
+        "background requests are served like any other, and the gateway holds them back",
+        "admission.classes admission.lanes compat.batch",
+        "Scheduler",
+        needs=("admission",),
+    ),
     "prefetch": Part(
         "KV is read only at admission", "admission.prefetch", "OffloadingConnector", needs=("disk",)
     ),

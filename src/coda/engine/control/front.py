@@ -144,6 +144,7 @@ class _Counters(Collector):
         for name, about in (
             ("admissions_reordered", "Admissions that moved a request past the head of the queue."),
             ("pauses", "Running requests that lent their memory to a more urgent one."),
+            ("background_pauses", "Background requests that were paused to make room."),
         ):
             count = self.values.get("scheduler", {}).get(name, 0)
             yield CounterMetricFamily(f"coda_worker_{name}", about, count)

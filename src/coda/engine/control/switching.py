@@ -7,7 +7,10 @@ from coda.engine.controller import Controller
 from coda.engine.log import logger
 from coda.settings import Admission, Attention, Policy, Reclaim, preset
 
-SWITCHED = ("admission", "prefill_cost", "bound_step", "pause", "fair_users", "reclaim", "prefetch")
+SWITCHED = (
+    *("admission", "prefill_cost", "bound_step", "pause", "fair_users", "classes"),
+    *("reclaim", "prefetch"),
+)
 """What a switch changes. Numbers keep their flags' values, and CUDA graphs fix the attention."""
 
 
@@ -58,6 +61,7 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
         mechanisms={
             "admission": admission.value,
             "pause": "on" if controller.pauser else "off",
+            "classes": "on" if controller.classes else "off",
             "reclaim": (
                 controller.eviction.reclaim if controller.eviction and is_active else Reclaim.LRU
             ).value,

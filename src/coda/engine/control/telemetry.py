@@ -29,8 +29,13 @@ class Telemetry:
     def snapshot(self) -> Snapshot:
         """The part of a snapshot that routing needs."""
         controller, sessions, room, host = self._controller, {}, None, ""
+        num_background = interactive_room = None
         with controller.guard:
-            sessions, room = self._resident_sessions(), self._room_tokens()
+            sessions = self._resident_sessions()
+            if controller.frontier:
+                room = self._as_tokens(controller.frontier.spare_blocks())
+            if controller.classes and (num_background := controller.classes.num_background):
+                interactive_room = self._as_tokens(controller.classes.interactive_spare_blocks())
             if controller.tiers and switching.mode(controller) == ACTIVE:
                 host = host_id()
         num_running, num_waiting = self._view.request_counts()
@@ -49,6 +54,8 @@ class Telemetry:
             sessions=sessions,
             knows_sessions=controller.residency is not None,
             room_tokens=room,
+            num_background=num_background,
+            interactive_room_tokens=interactive_room,
             host=host,
         )
 
@@ -81,14 +88,12 @@ class Telemetry:
                 for end in ends:
                     self._controller.sessions.end_round(end.session, end.tools)
 
-    def _room_tokens(self) -> int | None:
-        view, layout, frontier = self._view, self._controller.layout, self._controller.frontier
-        if frontier is None or layout is None:
-            return None
+    def _as_tokens(self, num_blocks: int) -> int:
+        view, layout = self._view, self._controller.layout
         per_block, capacity = view.block_size, view.config.cache_config.kv_cache_size_tokens
-        if capacity and len(layout.groups) > 1:
+        if capacity and layout and len(layout.groups) > 1:
             per_block = capacity / layout.pool.num_gpu_blocks
-        return int(frontier.spare_blocks() * per_block)
+        return int(num_blocks * per_block)
 
     def _usage(self) -> dict[str, TierUsage]:
         """On the GPU, cached blocks that no request holds count as free."""

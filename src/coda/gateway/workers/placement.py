@@ -11,7 +11,7 @@ from itertools import count, islice
 from typing import Generic, NamedTuple, TypeVar
 
 from coda.policy.routing import Arrival, Decision, Reason, Router, hit_tokens, log_lengths
-from coda.wire import Residency, Snapshot
+from coda.wire import BACKGROUND, INTERACTIVE, Residency, Snapshot
 
 _MAX_SAMPLED_LENGTHS = 64
 """Without snapshots, a worker's decoding lengths are sampled from this many of our requests."""
@@ -41,6 +41,30 @@ class WorkerState:
         """The prompt tokens of this gateway's open requests on the worker."""
         self._room_without_ours: int | None = None
         """The worker's free KV memory, in tokens, if those requests were not there."""
+        self.num_background = 0
+        """How many of this gateway's open requests on the worker are background ones."""
+        self.background_tokens = 0
+        self._other_interactive_load = 0
+        self._interactive_room_without_ours: int | None = None
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the worker itself puts interactive requests before background ones."""
+        return self.snapshot is not None and self.snapshot.num_background is not None
+
+    @property
+    def num_interactive(self) -> int:
+        """How many of this gateway's open requests on the worker are interactive ones."""
+        return len(self.tickets) - self.num_background
+
+    def without_background(self) -> tuple[int, int | None]:
+        """The load and the room that an interactive request finds, since the rest gives way."""
+        if not self.has_classes:
+            return self.load, self.room
+        room = self._interactive_room_without_ours
+        if room is not None:
+            room -= self.num_tokens - self.background_tokens
+        return self.num_interactive + self._other_interactive_load, room
 
     def recount(self) -> None:
         self.load = len(self.tickets) + self._other_load
@@ -61,6 +85,12 @@ class WorkerState:
         room = snapshot.room_tokens if snapshot else None
         self._room_without_ours = None if room is None else room + self.num_tokens
         if snapshot:
+            others = max((snapshot.num_background or 0) - self.num_background, 0)
+            self._other_interactive_load = max(self._other_load - others, 0)
+            if snapshot.interactive_room_tokens is not None:
+                room = snapshot.interactive_room_tokens
+            ours = self.num_tokens - self.background_tokens
+            self._interactive_room_without_ours = None if room is None else room + ours
             self.host = snapshot.host
             self.decoders = log_lengths(snapshot.decode_lengths)
         self.recount()
@@ -97,11 +127,34 @@ class Ticket(Generic[W]):
     decision: Decision[W]
     round: PlacedRound[W]
     replaced: PlacedRound[W] | None
+    is_background: bool = False
+
+
+class _ForPeople(Generic[W]):
+    """A worker as a candidate for an interactive request."""
+
+    def __init__(self, worker: W) -> None:
+        self.worker, self.turn, self.host = worker, worker.turn, worker.host
+        self.decoders = worker.decoders
+        self.load, self.room = worker.without_background()
 
 
 class Poll(NamedTuple):
     tick: int
     num_finished: int
+
+
+def _has_background(worker: WorkerState) -> bool:
+    return bool(worker.num_background or (worker.snapshot and worker.snapshot.num_background))
+
+
+def _count(ticket: Ticket[W], sign: int) -> None:
+    worker, num_tokens = ticket.round.worker, sign * ticket.round.num_tokens
+    worker.num_tokens += num_tokens
+    if ticket.is_background:
+        worker.num_background += sign
+        worker.background_tokens += num_tokens
+    worker.recount()
 
 
 class Placement(Generic[W]):
@@ -119,6 +172,7 @@ class Placement(Generic[W]):
         *,
         is_side_call: bool = False,
         among: Collection[W] | None = None,
+        service_class: str = INTERACTIVE,
     ) -> Ticket[W] | None:
         """Choose a worker for a prompt of about `size` tokens, and count the request against it.
 
@@ -130,10 +184,14 @@ class Placement(Generic[W]):
             return None
         last = self.sessions.get(session) if session else None
         arrival = self._arrival(workers, session, last, size)
-        decision = self._router.choose(workers, arrival)
+        is_background = service_class == BACKGROUND
+        if is_background or not any(map(_has_background, workers)):
+            decision = self._router.choose(workers, arrival)
+        else:
+            decision = self._choose_for_people(workers, arrival)
         worker = decision.worker
         placed = PlacedRound(worker, worker.epoch, size, arrival.num_tokens)
-        ticket = Ticket(session, is_side_call, decision, placed, last)
+        ticket = Ticket(session, is_side_call, decision, placed, last, is_background)
         if session and not (is_side_call and last):
             self.sessions[session] = placed
             self.sessions.move_to_end(session)
@@ -143,16 +201,14 @@ class Placement(Generic[W]):
             worker.turn = next(self._ticks)
         worker.num_dispatched += 1
         worker.tickets[ticket] = None
-        worker.num_tokens += placed.num_tokens
-        worker.recount()
+        _count(ticket, 1)
         return ticket
 
     def finish(self, ticket: Ticket[W], *, served: bool = True, prompt_tokens: int = 0) -> None:
         """Release the load. If the request was not `served`, its session's record is restored."""
         placed, session = ticket.round, ticket.session
         del placed.worker.tickets[ticket]
-        placed.worker.num_tokens -= placed.num_tokens
-        placed.worker.recount()
+        _count(ticket, -1)
         if prompt_tokens > 0:
             placed.num_tokens, placed.is_measured = prompt_tokens, True
         # A worker is not told a side call's session, so its snapshots say nothing of it.
@@ -176,6 +232,18 @@ class Placement(Generic[W]):
                 return
         # Any request of ours that overlapped the poll may be among those that the worker counted.
         worker.set_snapshot(snapshot, poll.tick, worker.num_dispatched - poll.num_finished)
+
+    def _choose_for_people(self, workers: list[W], arrival: Arrival[W]) -> Decision[W]:
+        seen = {worker: _ForPeople(worker) for worker in workers}
+        hits = {seen[worker]: hit for worker, hit in arrival.hits.items()}
+        previous = seen[arrival.previous] if arrival.previous else None
+        chosen = self._router.choose(
+            [*seen.values()],
+            Arrival(arrival.num_tokens, hits, arrival.expected_hit, previous, arrival.host),
+        )
+        return Decision(
+            chosen.worker.worker, chosen.reason, chosen.distance_before, chosen.distance_after
+        )
 
     def _arrival(
         self, workers: list[W], session: str | None, last: PlacedRound[W] | None, size: int
