@@ -49,7 +49,7 @@ def test_stats_draws_plots_on_request(log, tmp_path):
 def test_converted_trace_is_versioned_and_reads_back_the_same(log, tmp_path):
     output = tmp_path / "out.jsonl.gz"
     trace("convert", log, "-o", output)
-    assert gzip.decompress(output.read_bytes()).startswith(b'{"format":"coda-trace","version":1}')
+    assert gzip.decompress(output.read_bytes()).startswith(b'{"format":"coda-trace","version":2}')
     assert read_trace([output]).sessions == read_trace([log]).sessions
 
 

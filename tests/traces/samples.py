@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from coda.traces.read import read_trace
 
@@ -26,6 +27,16 @@ def read(tmp_path, *contents):
         data = content if isinstance(content, bytes) else content.encode()
         (tmp_path / f"file{number}").write_bytes(data)
     return read_trace([tmp_path / f"file{number}" for number in range(len(contents))])
+
+
+def bare(sessions):
+    """Without what only a log knows: the triggers, and who worked when."""
+    unknown = dict.fromkeys(("trigger", "sent_at_ms", "developer"))
+    return [[replace(round_, **unknown) for round_ in session] for session in sessions]
+
+
+def inputs(trace):
+    return [[round_.input_tokens for round_ in session] for session in trace.sessions]
 
 
 def claude_user(seconds, result_of=None, **fields):

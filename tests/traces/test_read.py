@@ -92,7 +92,7 @@ def test_stray_and_cut_off_lines_are_skipped_with_a_count(tmp_path):
         (TABLE + "0,2,1.5,1,0,2\n", "line 4: `input_len` is not a whole number"),
         (TABLE + "0,2,-1,1,0,2\n", "line 4: `input_len` must be from 0"),
         (TABLE.replace("prefix_len", "prefix"), "line 1: the header has no `prefix_len`"),
-        ('{"format": "coda-trace", "version": 2}', "line 1: trace version 2 needs a newer"),
+        ('{"format": "coda-trace", "version": 3}', "line 1: trace version 3 needs a newer"),
         ('{"input_length": -1, "output_length": 1}', "line 1: .*input_length"),
         ('{\n"requests": [\n{"in": 1,', "line 3: the JSON is damaged"),
         ('{"requests": [{"in": 1, "out": 1},]}', "line 1: the JSON is damaged"),

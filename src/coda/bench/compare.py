@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+from scipy.special import stdtrit
 
 from coda.bench.metrics import Result, Spread, Task
 from coda.errors import UserError
@@ -166,11 +167,6 @@ def _ratio(trials: Sequence[np.ndarray], above: int, below: int) -> Ratio | None
     if count < MIN_AGENTS_FOR_NOISE or (others <= 0).any():
         return Ratio(value)
     error = math.sqrt((count - 1) * np.log(others[:, 0] / others[:, 1]).var())
-    factor = math.exp(_student_t(count - 1) * error)
+    factor = math.exp(stdtrit(count - 1, 0.975) * error)
     each = [float(t[:, above].sum() / t[:, below].sum()) for t in trials if t[:, below].any()]
     return Ratio(value, min(value / factor, *each), max(value * factor, *each))
-
-
-def _student_t(degrees: int) -> float:
-    """The 97.5% quantile of Student's t, within 1% from three degrees of freedom on."""
-    return 1.96 + 2.37 / degrees + 2.82 / degrees**2 + 2.56 / degrees**3

@@ -17,7 +17,7 @@ app = typer.Typer(
     help="Read, describe and make workloads.", no_args_is_help=True, rich_markup_mode=None
 )
 
-_PATHS_HELP = "Files or folders: logs of Claude Code or Codex, or traces, gzipped or not."
+_PATHS_HELP = "Files or folders: logs of Claude Code, Codex or OpenCode, or traces."
 Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", help="A name ending in .gz is compressed. Default: stdout."),
@@ -54,10 +54,19 @@ def convert(
     paths: Annotated[list[Path], typer.Argument(help=_PATHS_HELP)],
     output: Output = None,
     force: Force = False,
+    team: Annotated[
+        bool,
+        typer.Option(help="Keep who worked when: a number for each developer, and start times."),
+    ] = True,
 ) -> None:
     """Write logs or traces as one Coda trace: numbers and tool names, no text."""
+    from coda.traces.developers import forget_team
+
     _refuse_to_replace(output, force)
-    _emit(read_sessions(paths), output)
+    sessions = read_sessions(paths)
+    if not team:
+        forget_team(sessions)
+    _emit(sessions, output)
 
 
 @app.command()
@@ -104,8 +113,8 @@ def _print_stats(stats: "Stats") -> None:
 
     console = plain_console()
     console.print(
-        f"{stats.sessions:,} sessions, {stats.rounds:,} rounds, {stats.tool_calls:,} tool calls, "
-        f"{stats.compactions:,} compactions\n"
+        f"{stats.sessions:,} sessions, {stats.tasks:,} tasks, {stats.rounds:,} rounds, "
+        f"{stats.tool_calls:,} tool calls, {stats.compactions:,} compactions\n"
         f"{stats.input_tokens:,} input and {stats.output_tokens:,} output tokens\n"
         f"A perfect cache would serve {format_share(stats.reuse)} of the input."
     )
@@ -114,6 +123,14 @@ def _print_stats(stats: "Stats") -> None:
             f"{format_share(stats.tool_follow_ups)} of rounds follow a tool call, "
             f"and reuse {format_share(stats.tool_follow_up_reuse)} of their input."
         )
+    if team := stats.team:
+        console.print(
+            f"{team.developers:,} developer{'s' * (team.developers != 1)} over "
+            f"{team.span_days:,.1f} days. Agents at work at once: {team.peak_agents:,} at the "
+            f"peak, and {team.busiest_hour_agents:,.1f} on average in the busiest hour."
+        )
+        if team.untimed_sessions:
+            console.print(f"That leaves out {team.untimed_sessions:,} sessions with no times.")
     labelled = {LABELS[name]: spread for name, spread in stats.distributions.items()}
     for title, rows in (("", labelled), ("Seconds by tool", stats.tool_s)):
         table = number_table(title, "count", "p50", "p90", "p95", "p99", "max")

@@ -41,6 +41,10 @@ class Round(msgspec.Struct, gc=False):
     after_compaction: bool = False
     """The agent has just replaced its history with a summary."""
     trigger: Trigger | None = None
+    sent_at_ms: float | None = None
+    """When the request was sent, in milliseconds since 1970."""
+    developer: int | None = None
+    """Who sent it, as a number that means nothing outside the trace."""
 
     @property
     def tool_names(self) -> tuple[str, ...] | None:

@@ -7,11 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 from coda.errors import UserError
+from coda.traces.developers import Developers, renumber
 from coda.traces.formats.base import Reader
 from coda.traces.formats.claude import ClaudeReader
 from coda.traces.formats.codex import CodexReader
 from coda.traces.formats.mooncake import MooncakeReader
 from coda.traces.formats.native import NativeReader
+from coda.traces.formats.opencode import OpenCodeReader, is_database
 from coda.traces.formats.tracelab import TraceLabReader, TraceLabTableReader
 from coda.traces.formats.weka import WekaReader
 from coda.traces.model import Session
@@ -24,11 +26,15 @@ _JSON_READERS = (
     NativeReader,
     ClaudeReader,
     CodexReader,
+    OpenCodeReader,
     TraceLabReader,
     WekaReader,
     MooncakeReader,
 )
-_KNOWN = "Give Claude Code or Codex logs, or a TraceLab, kv-cache-tester, Mooncake or Coda trace."
+_KNOWN = (
+    "Give Claude Code, Codex or OpenCode logs, "
+    "or a TraceLab, kv-cache-tester, Mooncake or Coda trace."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +46,10 @@ class Trace:
 
 def read_trace(paths: Sequence[Path]) -> Trace:
     """A named file must be a trace. In a folder, other files are skipped and counted."""
-    notes = Notes()
+    notes, developers = Notes(), Developers()
     readers: dict[type[Reader], Reader] = {}
     for path, is_named in _files(paths):
-        source = Source(path, notes)
+        source = Source(path, notes, developers)
         try:
             kind = _recognise(source)
         except UserError:
@@ -58,9 +64,11 @@ def read_trace(paths: Sequence[Path]) -> Trace:
             raise source.error(f"{_why_unknown(source)}. {_KNOWN}")
         else:
             source.note("Files of no known format skipped")
-    sessions = [session for reader in readers.values() for session in reader.sessions if session]
+    sessions = [session for reader in readers.values() for session in reader.finish() if session]
     if not sessions:
-        raise UserError(f"Found no rounds in {', '.join(map(str, paths))}. {_KNOWN}")
+        found = f"Found no rounds in {', '.join(map(str, paths))}. {_KNOWN}"
+        raise UserError("\n".join([found, *notes.lines()]))
+    renumber(sessions)
     for session in sessions:
         session[-1].gap_ms = None
     lines = notes.lines()
@@ -79,7 +87,8 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
             if not is_folder and not path.is_file():
                 problem = "is not a regular file" if path.exists() else "does not exist"
                 raise UserError(f"{path} {problem}. Give a trace file, or a folder of them.")
-            found = sorted(p for p in path.rglob("*") if p.is_file()) if is_folder else [path]
+            files = (p for p in path.rglob("*") if p.is_file()) if is_folder else [path]
+            found = sorted(files, key=str)  # A session's file comes before its sub-agents' folder.
         except (OSError, RuntimeError) as error:
             raise UserError(f"Cannot read {path}: {error}") from None
         for file in found:
@@ -89,6 +98,8 @@ def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
 
 
 def _recognise(source: Source) -> type[Reader] | None:
+    if is_database(source):
+        return OpenCodeReader
     for text in islice(source.records(), MAX_RECORDS_TO_RECOGNISE):
         if (record := parse_object(text)) is not None:
             for reader in _JSON_READERS:

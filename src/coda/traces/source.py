@@ -1,20 +1,21 @@
 """One file as numbered lines and typed JSON rows, however it was saved."""
 
 import codecs
-import gzip
 import io
 import json
 import re
-import zlib
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 import msgspec
 
 from coda.errors import UserError
+from coda.traces import unpack
+from coda.traces.developers import Developers
 
 MAX_RECORD_CHARS = 2**26
 """The longest line, and the largest JSON document that spans lines."""
@@ -24,6 +25,9 @@ MAX_MS = 10**12
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 Duration = Annotated[float, msgspec.Meta(ge=-MAX_MS, le=MAX_MS)]
 """Clocks step back now and then; readers count a negative duration as zero."""
+
+Moment = Annotated[float, msgspec.Meta(ge=0, le=100 * MAX_MS)]
+"""Milliseconds since 1970."""
 
 Row = TypeVar("Row")
 
@@ -50,14 +54,14 @@ class Notes:
 class Source:
     """Each iteration reads the file afresh, and keeps `line` at the line last returned."""
 
-    def __init__(self, path: Path, notes: Notes) -> None:
-        self.path = path
+    def __init__(self, path: Path, notes: Notes, developers: Developers) -> None:
+        self.path, self.developers = path, developers
         self.line = 0
         self._notes = notes
 
     def again(self) -> "Source":
         """The same file, for a second pass while one is under way."""
-        return Source(self.path, self._notes)
+        return Source(self.path, self._notes, self.developers)
 
     @property
     def where(self) -> str:
@@ -77,9 +81,7 @@ class Source:
         self.line = 0
         try:
             with ExitStack() as stack:
-                raw: io.BufferedReader | gzip.GzipFile = stack.enter_context(self.path.open("rb"))
-                if raw.peek(2).startswith(b"\x1f\x8b"):
-                    raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
+                raw = unpack.open_unpacked(self.path, stack)
                 is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
                 text = io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", "replace")
                 while line := text.readline(MAX_RECORD_CHARS):
@@ -87,8 +89,9 @@ class Source:
                     if len(line) == MAX_RECORD_CHARS:
                         raise self.error(f"the line is over {MAX_RECORD_CHARS >> 20} MiB long.")
                     yield line.removeprefix("\ufeff")  # Each joined file may bring its own BOM.
-        except (EOFError, zlib.error, gzip.BadGzipFile):
-            raise self.error("the gzip data is damaged or cut off. Copy the file again.") from None
+        except unpack.DAMAGE:
+            cause = "the zstd or gzip data is damaged or cut off. Copy the file again."
+            raise self.error(cause) from None
         except OSError as error:
             raise self.error(f"cannot read it ({error.strerror}).") from None
 
@@ -103,20 +106,25 @@ class Source:
 
     def rows(self, kind: type[Row]) -> Iterator[Row]:
         """Skips and counts what is not a JSON object. An object of another shape is an error."""
-        decode = msgspec.json.Decoder(kind, strict=False).decode
         for number, record in enumerate(self.records(), 1):
-            try:
-                yield decode(record)
-            except (msgspec.DecodeError, RecursionError):
-                # JavaScript writes half a surrogate pair where it cuts a string; msgspec refuses.
-                if (fields := parse_object(record)) is None:
-                    self.skip_line()
-                    continue
-                try:
-                    yield decode(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
-                except (msgspec.DecodeError, RecursionError) as error:
-                    place = "" if self.line else f"record {number}: "
-                    raise self.error(f"{place}{error}.") from None
+            row = self.decode(record, kind, "" if self.line else f"record {number}: ")
+            if row is not None:
+                yield row
+
+    def decode(self, record: str, kind: type[Row], place: str) -> Row | None:
+        """One record of `rows`, or None if it is skipped."""
+        decode: Callable[[str | bytes], Row] = _decoder(kind)  # type: ignore[arg-type]
+        try:
+            return decode(record)
+        except (msgspec.DecodeError, RecursionError):
+            # JavaScript writes half a surrogate pair where it cuts a string; msgspec refuses.
+            if (fields := parse_object(record)) is None:
+                self.skip_line()
+                return None
+        try:
+            return decode(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise self.error(f"{place}{error}.") from None
 
     def _document(self) -> object | None:
         """The file's value, if it is a JSON array or one object spread over lines."""
@@ -150,6 +158,11 @@ class Source:
                 "JSON Lines may have any size, and `jq -c '.[]'` turns an array into them."
             )
         return document
+
+
+@cache
+def _decoder(kind: type[Row]) -> Callable[[str | bytes], Row]:
+    return msgspec.json.Decoder(kind, strict=False).decode
 
 
 def _bare_row(line: str) -> str:

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from coda.traces.model import Session, reusable_tokens
+from coda.traces.model import Session, reusable_tokens, task_numbers
+from coda.traces.team import Team, describe_team
 
 STATS_VERSION = 1
 MAX_TOOLS_LISTED = 15
@@ -38,6 +39,7 @@ class Stats:
     version: int = STATS_VERSION
     sessions: int
     rounds: int
+    tasks: int
     input_tokens: int
     output_tokens: int
     tool_calls: int
@@ -45,6 +47,7 @@ class Stats:
     reuse: float | None
     tool_follow_ups: float | None
     tool_follow_up_reuse: float | None
+    team: Team | None
     distributions: dict[str, Distribution]
     tool_s: dict[str, Distribution]
 
@@ -86,6 +89,7 @@ def describe(sessions: Sequence[Session]) -> Stats:
     return Stats(
         sessions=len(sessions),
         rounds=len(rounds),
+        tasks=sum(len(set(task_numbers(session))) for session in sessions),
         input_tokens=input_tokens,
         output_tokens=sum(round_.output_tokens for round_ in rounds),
         tool_calls=sum(len(round_.tools or ()) for round_ in rounds),
@@ -93,6 +97,7 @@ def describe(sessions: Sequence[Session]) -> Stats:
         reuse=reused / input_tokens if input_tokens else None,
         tool_follow_ups=num_follow_ups / len(rounds) if names_tools else None,
         tool_follow_up_reuse=follow_up_reused / follow_up_tokens if follow_up_tokens else None,
+        team=describe_team(sessions),
         distributions={name: Distribution.of(v) for name, v in samples(sessions).items()},
         tool_s={n: Distribution.of(seconds_by_tool[n]) for n in most_used[:MAX_TOOLS_LISTED]},
     )

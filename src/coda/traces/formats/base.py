@@ -23,7 +23,11 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, source: Source) -> None:
-        """Adds the file's rounds to `sessions`."""
+        """Adds the file's rounds to `sessions`, or keeps them for `finish`."""
+
+    def finish(self) -> list[Session]:
+        """The sessions, once all files have been read."""
+        return self.sessions
 
 
 class NumberedRounds:

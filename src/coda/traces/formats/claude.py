@@ -7,9 +7,12 @@ import msgspec
 
 from coda.traces.formats.base import Reader, timestamp_ms
 from coda.traces.formats.timeline import Timeline
+from coda.traces.model import Round
 from coda.traces.source import Count, Source
 
 BYTES_PER_TOKEN = 4
+
+_SIDE_ITERATIONS = ("advisor_message", "compaction")
 
 
 class _Block(msgspec.Struct):
@@ -24,13 +27,21 @@ class _Block(msgspec.Struct):
 
 
 class _Usage(msgspec.Struct):
+    type: str | None = None
+    """Of an iteration."""
     input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
     cache_read_input_tokens: Count | None = None
     output_tokens: Count | None = None
+    iterations: "list[_Usage] | None" = None
+    """Each time that a model read the prompt for this request, as around a server's own tool."""
 
     @property
     def prompt_tokens(self) -> int:
+        """The counts above add up all iterations. The last of the model's own has the context."""
+        for iteration in reversed(self.iterations or ()):
+            if iteration.type not in _SIDE_ITERATIONS and iteration.prompt_tokens:
+                return iteration.prompt_tokens
         parts = (self.input_tokens, self.cache_creation_input_tokens, self.cache_read_input_tokens)
         return sum(part or 0 for part in parts)
 
@@ -54,6 +65,9 @@ class _Row(msgspec.Struct, rename="camel"):
     session_id: str | None = None
     agent_id: str | None = None
     is_sidechain: bool | None = None
+    is_meta: bool | None = None
+    is_compact_summary: bool | None = None
+    request_id: str | None = None
     uuid: str | None = None
     parent_uuid: str | None = None
     timestamp: str | None = None
@@ -64,7 +78,8 @@ class _Row(msgspec.Struct, rename="camel"):
 class _Thread:
     """The main conversation or a sub-agent's, and the response that it logged last."""
 
-    timeline: Timeline = field(default_factory=Timeline)
+    timeline: Timeline
+    is_sidechain: bool
     message_id: str | None = None
     line_ids: set[str | None] = field(default_factory=set)
     output_bytes: int = 0
@@ -74,7 +89,7 @@ class _Thread:
 class ClaudeReader(Reader):
     def __init__(self) -> None:
         super().__init__()
-        self._thread_of_message: dict[str, _Thread] = {}
+        self._responses: dict[str, tuple[_Thread, Round]] = {}
 
     @staticmethod
     def recognises(record: Mapping[str, object]) -> bool:
@@ -92,15 +107,13 @@ class ClaudeReader(Reader):
                     row.uuid, roots.get(row.parent_uuid) or row.uuid
                 )
             key = (row.session_id, agent)
-            thread = threads.get(key) or threads.setdefault(key, _Thread())
+            thread = threads.get(key) or threads.setdefault(
+                key, _Thread(Timeline(source), bool(row.is_sidechain))
+            )
             if row.subtype == "compact_boundary":
                 thread.timeline.compact()
             elif row.type == "user" and isinstance(row.message, _Message):
-                at_ms = timestamp_ms(source, row.timestamp)
-                thread.timeline.last_input_ms = at_ms
-                for block in row.message.blocks:
-                    if block.type == "tool_result":
-                        thread.timeline.add_result(block.tool_use_id, at_ms)
+                _add_input(source, thread.timeline, row, row.message)
             elif row.type == "assistant" and isinstance(row.message, _Message):
                 threads[key] = self._add_response(source, thread, row, row.message)
         for thread in threads.values():
@@ -115,22 +128,21 @@ class ClaudeReader(Reader):
         if message.usage is None or not message.usage.prompt_tokens:
             source.note("Response lines without token counts skipped")
             return thread
-        message_id = message.id or row.uuid or source.where
-        owner = self._thread_of_message.get(message_id)
-        if owner is None:
+        message_id = message.id or row.request_id or row.uuid or source.where
+        if message_id not in self._responses:
             _close_response(source, thread)
             if not thread.timeline.rounds:
                 self.sessions.append(thread.timeline.rounds)
-            thread.timeline.begin_round()
+            self._responses[message_id] = thread, thread.timeline.begin_round()
             thread.message_id, thread.line_ids = message_id, set()
             thread.output_bytes, thread.is_exact = 0, False
-            self._thread_of_message[message_id] = thread
-        elif owner.message_id != message_id:
-            return thread  # A resumed session's copy of an earlier round.
-        elif row.uuid is not None and row.uuid in owner.line_ids:
+        owner, round_ = self._responses[message_id]
+        round_.output_tokens = max(round_.output_tokens, message.usage.output_tokens or 0)
+        if owner.message_id != message_id or owner.is_sidechain != thread.is_sidechain:
+            return thread  # A copy of an earlier round, in a resumed session or a sub-agent's.
+        if row.uuid is not None and row.uuid in owner.line_ids:
             return owner  # The copy has reached the original's end, and carries on from there.
-        else:
-            thread = owner
+        thread = owner
         thread.line_ids.add(row.uuid)
         at_ms = timestamp_ms(source, row.timestamp)
         thread.timeline.last_output_ms = at_ms
@@ -138,11 +150,21 @@ class ClaudeReader(Reader):
             thread.output_bytes += len(block.text) + len(block.thinking) + len(block.input)
             if block.type == "tool_use":
                 thread.timeline.add_call(block.id, block.name, at_ms)
-        round_ = thread.timeline.rounds[-1]
         round_.input_tokens = message.usage.prompt_tokens
-        round_.output_tokens = max(round_.output_tokens, message.usage.output_tokens or 0)
+        round_.after_compaction |= any(
+            i.type == "compaction" for i in message.usage.iterations or ()
+        )
         thread.is_exact |= message.stop_reason is not None
         return thread
+
+
+def _add_input(source: Source, timeline: Timeline, row: _Row, message: _Message) -> None:
+    at_ms = timestamp_ms(source, row.timestamp)
+    results = [block for block in message.blocks if block.type == "tool_result"]
+    for result in results:
+        timeline.add_result(result.tool_use_id, at_ms)
+    if not results:
+        timeline.add_message(at_ms, is_persons=not (row.is_meta or row.is_compact_summary))
 
 
 def _close_response(source: Source, thread: _Thread) -> None:

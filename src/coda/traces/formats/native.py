@@ -6,10 +6,11 @@ import msgspec
 
 from coda.traces.formats.base import NumberedRounds, Reader, non_negative
 from coda.traces.model import Round, Session, ToolCall, Trigger, tool_name
-from coda.traces.source import Count, Duration, Source
+from coda.traces.source import Count, Duration, Moment, Source
 
 FORMAT = "coda-trace"
-VERSION = 1
+VERSION = 2
+"""Version 2 added `trigger`, `sent_at_ms` and `developer`, all optional."""
 
 _TRIGGERS = {trigger.value: trigger for trigger in Trigger}
 
@@ -32,6 +33,8 @@ class _Row(msgspec.Struct):
     gap_ms: Duration | None = None
     after_compaction: bool | None = None
     trigger: object = None
+    sent_at_ms: Moment | None = None
+    developer: str | int | None = None
 
 
 class NativeReader(Reader):
@@ -62,7 +65,12 @@ class NativeReader(Reader):
                 non_negative(row.gap_ms),
                 bool(row.after_compaction),
                 _TRIGGERS.get(str(row.trigger)),
+                row.sent_at_ms,
             )
+            if isinstance(row.developer, int):  # Each trace numbers its developers from 0, too.
+                round_.developer = source.developers.named((source, num_headers, row.developer))
+            elif row.developer:
+                round_.developer = source.developers.named(row.developer)
             rounds.add(source, (num_headers, str(row.session)), row.round, round_)
         self.sessions += rounds.sessions()
 

@@ -1,7 +1,7 @@
 """TraceLab's release rows and its replay table."""
 
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import msgspec
 
@@ -13,7 +13,7 @@ from coda.traces.formats.base import (
     non_negative,
     timestamp_ms,
 )
-from coda.traces.model import Round, ToolCall, tool_name
+from coda.traces.model import Round, ToolCall, Trigger, tool_name
 from coda.traces.source import Count, Duration, Source
 from coda.traces.table import Table
 
@@ -43,6 +43,7 @@ class _Row(msgspec.Struct):
     output_tokens: Count
     round_index: Count | None = None
     project: str | None = None
+    user: str | int | None = None
     timing_events: list[_Event] | None = None
     tools: list[_Tool] | None = None
 
@@ -60,12 +61,21 @@ class TraceLabReader(Reader):
             round_ = Round(row.input_tokens_total, row.output_tokens, tools)
             rounds.add(source, (row.project, row.session_id), row.round_index, round_)
             spans_ms[id(round_)] = _span_ms(source, row.timing_events or [])
+            round_.sent_at_ms = spans_ms[id(round_)][0]
+            round_.trigger = _trigger(row.timing_events or [])
+            if row.user is not None:
+                round_.developer = source.developers.named(str(row.user))
         for session in rounds.sessions():
             for round_, following in pairwise(session):
                 round_.gap_ms = elapsed_ms(spans_ms[id(round_)][1], spans_ms[id(following)][0])
                 if round_.gap_ms is None:
                     round_.gap_ms = max((c.ms for c in round_.tools or () if c.ms), default=None)
             self.sessions.append(infer_compactions(session))
+
+
+def _trigger(events: list[_Event]) -> Trigger | None:
+    inputs = {e.event_type for e in takewhile(lambda e: e.event_type not in _OUTPUT_EVENTS, events)}
+    return next((trigger for trigger in Trigger if trigger.value in inputs), None)
 
 
 def _span_ms(source: Source, events: list[_Event]) -> tuple[float | None, float | None]:
