@@ -1,6 +1,5 @@
 """Telling a team's developers apart without keeping their names."""
 
-import os
 import re
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -33,7 +32,7 @@ class Developers:
         Both `ann/.claude/projects/-src-app/1.jsonl` and `ann/.codex/sessions/2026/06/01/2.jsonl`
         belong to `ann`.
         """
-        folder = Path(os.path.abspath(log)).parent.as_posix()
+        folder = log.parent.resolve().as_posix()
         return self.named(Path(_AGENTS_OWN_FOLDERS.sub("", folder, count=1)))
 
 
