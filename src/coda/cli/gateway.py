@@ -11,11 +11,12 @@ from coda.cli.engine_flags import SloFlags
 from coda.cli.groups import with_groups
 from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
-from coda.gateway.config import GatewayConfig, Limits, Timing
+from coda.gateway.config import MIB, GatewayConfig, HistoryConfig, Limits, Timing
 from coda.settings import DEFAULT_PRESET, PRESETS, Routing, format_size, parse_size, preset
 from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
 
 API_KEY_VARIABLE = "CODA_API_KEY"
+NO_HISTORY = "off"
 _DEFAULTS = GatewayConfig()
 
 
@@ -80,6 +81,20 @@ class GatewayFlags:
         Path | None,
         Option(metavar="FILE", help="Append a trace of the traffic: lengths and tool names only."),
     ] = None
+    history: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help=f"Keep a history of requests in this SQLite file, or `{NO_HISTORY}`.  "
+            "[default: under `coda serve`, a file in CODA_HOME]",
+        ),
+    ] = None
+    history_days: Annotated[
+        int, Option(min=1, max=3660, help="How long the history keeps a request.")
+    ] = _DEFAULTS.history.days
+    history_size: Annotated[
+        str, Option(metavar="SIZE", help="Beyond this, the history drops its oldest requests.")
+    ] = format_size(_DEFAULTS.history.max_bytes)
     log_format: Annotated[LogFormat, Option(help="json also logs a line for each round.")] = (
         LogFormat.TEXT
     )
@@ -109,11 +124,18 @@ class GatewayFlags:
             tls_key=self.tls_key,
             allow_public_without_key=self.allow_public_without_key,
             record=self.record,
+            history=self._history(),
             logs_rounds=self.log_format is LogFormat.JSON,
             slo=slo.slo(),
             limits=Limits(max_requests=self.max_requests, max_body_bytes=max_body_bytes),
             timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
         )
+
+    def _history(self) -> HistoryConfig:
+        if (max_bytes := parse_size(self.history_size)) < MIB:
+            raise UserError("--history-size must be at least 1MiB.")
+        path = None if self.history == Path(NO_HISTORY) else self.history
+        return HistoryConfig(path=path, days=self.history_days, max_bytes=max_bytes)
 
     def start_logging(self, level: int) -> None:
         import logging

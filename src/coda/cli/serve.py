@@ -30,7 +30,7 @@ from coda.engine.start import checkpoint, own_flags
 from coda.engine.start.models import CPU_DEFAULT, GPU_DEFAULT, SMALL_GPU_DEFAULT
 from coda.errors import UserError
 from coda.fleet import MAX_WORKERS
-from coda.settings import parse_size
+from coda.settings import home, parse_size
 from coda.wire import ADMIN_KEY_VARIABLE
 
 if TYPE_CHECKING:
@@ -101,6 +101,9 @@ def serve(
     key = secrets.token_urlsafe(32)
     config = replace(front.config(switches.apply(chosen.policy).routing, slo), worker_key=key)
     listener = bind(config)  # Before the slow start, so that a port in use is reported at once.
+    if front.history is None:  # By port, like the logs: two services of a host stay apart.
+        path = home() / "history" / f"{config.port}.sqlite"
+        config = replace(config, history=replace(config.history, path=path))
     coda_flags = [*as_flags(slo, switches), f"--policy={chosen.policy}"]
     coda_flags += ["--observe"] if chosen.observe else []
     coda_flags += [f"--profile={chosen.profile}"] if chosen.profile else []

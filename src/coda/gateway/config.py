@@ -47,6 +47,14 @@ class Timing:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class HistoryConfig:
+    path: Path | None = None
+    """Without a file, only a few recent requests are kept, in memory."""
+    days: int = 90
+    max_bytes: int = 5 * 1024 * MIB
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class GatewayConfig:
     workers: Sequence[str] = ()
     worker_dns: Sequence[str] = ()
@@ -67,6 +75,7 @@ class GatewayConfig:
     worker_key: str | None = field(default=None, repr=False)
     record: Path | None = None
     """Where to append a trace of the traffic."""
+    history: HistoryConfig = HistoryConfig()
     logs_rounds: bool = False
     slo: Slo = field(default_factory=Slo)
     """Holds the SLO that rounds are judged by."""

@@ -14,6 +14,8 @@ from aiohttp import web
 from coda.gateway.calls import prepare_call, refused_round, request_id_of
 from coda.gateway.config import GatewayConfig
 from coda.gateway.dashboard.routes import Dashboard
+from coda.gateway.history.keeper import History
+from coda.gateway.history.routes import HistoryRoutes
 from coda.gateway.net.accept import accepting
 from coda.gateway.net.client import Client
 from coda.gateway.net.tls import Certificate, trusting
@@ -68,6 +70,8 @@ class Gateway:
         self.scores = Scores(config.slo)
         self.observers.append(self.scores)
         self.metrics = metrics.Metrics(self.placement, self._bodies, self._answers, self.scores)
+        self.history = History(config, pool)
+        self.metrics.register(self.history)
         self._shared = Shared(config, pool, self.metrics, recorder, self.observers)
         self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False
@@ -184,6 +188,7 @@ class Gateway:
         deadline = time.monotonic() + timeout_s
         while self.metrics.num_open and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_S)
+        await self.history.wait_for_accounts()
 
 
 def _refuse(request: web.BaseRequest, endpoint: Endpoint | None, error: ApiError) -> web.Response:
@@ -226,8 +231,13 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             recording(config.record, config.limits.max_sessions)
         )
         gateway = Gateway(config, recorder)
-        dashboard = Dashboard(gateway.pool, gateway.scores, gateway.observers, config.has_keys)
-        for route in dashboard.routes():
+        dashboard = Dashboard(
+            gateway.pool, gateway.scores, gateway.observers, config.has_keys, gateway.history
+        )
+        history = gateway.history
+        gateway.observers += history.ledger, history.drains  # Last: others complete each round.
+        await stack.enter_async_context(history.running())
+        for route in (*dashboard.routes(), *HistoryRoutes(history, config.has_keys).routes()):
             gateway.mount(*route)
         await stack.enter_async_context(_in_background(dashboard.sample()))
         server = web.Server(

@@ -17,6 +17,7 @@ from aiohttp import web
 from coda.gateway.dashboard import views
 from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
 from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
+from coda.gateway.history.keeper import History
 from coda.gateway.reporting.scores import Scores
 from coda.gateway.request.access import Access, Caller, Handler
 from coda.gateway.request.protocols import ApiError
@@ -40,7 +41,10 @@ _HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, pool: Pool, scores: Scores, observers: Observers, has_keys: bool) -> None:
+    def __init__(
+        self, pool: Pool, scores: Scores, observers: Observers, has_keys: bool, history: History
+    ) -> None:
+        self._history = history
         self._pool, self._scores, self._slo, self._has_keys = pool, scores, scores.slo, has_keys
         self._journal = Journal()
         self._trends = Trends(scores, pool.workers)
@@ -102,7 +106,7 @@ class Dashboard:
         if worker is None:
             raise ApiError(404, "No such worker. Name one by its URL, as ?worker=URL.")
         url = worker.link.url
-        (pool.drain if request.method == "POST" else pool.undrain)(url)
+        self._history.drains.set(worker, request.method == "POST")
         return _json(
             {"worker": url, "draining": worker.is_draining, "open_requests": len(worker.tickets)}
         )

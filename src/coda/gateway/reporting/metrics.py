@@ -76,6 +76,9 @@ class Metrics(Collector):
         )
         self._registry.register(self)
 
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def count_request(self, endpoint: str, status: int) -> None:
         self._requests[endpoint, status] = self._requests.get((endpoint, status), 0) + 1
 

@@ -1,0 +1,1 @@
+"""The history of requests, in SQLite. It holds counts and times, and no prompt or answer."""
