@@ -27,6 +27,7 @@ WATCHED = (
 )
 """The files of vLLM whose objects Coda handles."""
 _OFFLOADING = "vllm.distributed.kv_transfer.kv_connector.v1.offloading.scheduler"
+_SUFFIX = "vllm.v1.worker.gpu.spec_decode.suffix"
 PATHS = {
     "GroupOffloadConfig": f"{_OFFLOADING}:GroupOffloadConfig",
     "SchedulerOffloadConfig": f"{_OFFLOADING}:SchedulerOffloadConfig",
@@ -34,6 +35,13 @@ PATHS = {
     "AttentionGroup": "vllm.v1.worker.utils:AttentionGroup",
     "LoRARequest": "vllm.lora.request:LoRARequest",
     "ParallelConfig": "vllm.config:ParallelConfig",
+    "ModelConfig": "vllm.config:ModelConfig",
+    "SamplingParams": "vllm.sampling_params:SamplingParams",
+    "InputBatch": "vllm.v1.worker.gpu.input_batch:InputBatch",
+    "MambaHybridModelState": "vllm.v1.worker.cpu.model_states.mamba_hybrid:MambaHybridModelState",
+    "BeamSearchParams": "vllm.sampling_params:BeamSearchParams",
+    "SuffixSpeculator": f"{_SUFFIX}.speculator:SuffixSpeculator",
+    "SuffixSpeculatorConfig": f"{_SUFFIX}.config:SuffixSpeculatorConfig",
 }
 """Classes outside `WATCHED`, and those that more releases have under another path."""
 

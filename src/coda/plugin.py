@@ -13,7 +13,7 @@ from functools import cache
 from pkgutil import resolve_name
 from typing import Any
 
-from coda.engine.compat import store_order, support
+from coda.engine.compat import speculation, store_order, support
 from coda.engine.log import logger
 from coda.engine.start import additions
 from coda.errors import UserError
@@ -101,6 +101,11 @@ def _worker_class(off: frozenset[str]) -> Any:
                 _drop_tiers(vllm_config)
             else:
                 store_order.install()  # vLLM's own --kv-offloading-size needs it too.
+            if (drafter := vllm_config.speculative_config) and drafter.method == "suffix":
+                if "drafts" in off:  # Without scopes, no response may be kept for other requests.
+                    drafter.suffix_decoding_max_cached_requests = 0
+                else:
+                    speculation.keep_scopes_apart()
             super().__init__(vllm_config, *args, **kwargs)
 
     return Worker

@@ -230,6 +230,8 @@ class WorkerSettings:
     """The name of the preset that `policy` was made from."""
     observe: bool = False
     """Leave every decision to vLLM, and count where `policy` would have differed."""
+    drafter: str | None = None
+    """The method that Coda put in vLLM's `--speculative-config`. None if that is the user's own."""
 
 
 def home() -> Path:

@@ -248,8 +248,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     preset: str = ""
     mode: str = ACTIVE
     mechanisms: dict[str, str] = {}
-    """In force: `admission`, `pause`, `classes`, `reclaim`, `prefetch`, `attention`, `tiers` and
-    `layout`."""
+    """In force: `admission`, `pause`, `classes`, `reclaim`, `prefetch`, `attention`, `drafts`,
+    `tiers` and `layout`."""
     failed: list[str] = []
     """The parts that are off after an exception: `policies`, `attention` or `waits`."""
     off: list[str] = []

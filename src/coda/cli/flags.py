@@ -2,11 +2,12 @@
 
 import json
 import shlex
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from coda.cli.engine_flags import PolicyFlags, SloFlags, Switches, TierFlags
+from coda.cli.engine_flags import PolicyFlags, SloFlags, Switches, TierFlags, named_model
 from coda.cli.groups import with_groups
 from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
@@ -18,7 +19,7 @@ def flags(
     *,
     arguments: Annotated[
         list[str] | None,
-        Argument(metavar="[VLLM FLAGS]...", help="Your own, which Coda's must not clash with."),
+        Argument(metavar="[MODEL] [VLLM FLAGS]...", help="Yours, which Coda's must suit."),
     ] = None,
     as_json: Annotated[
         bool, Option("--json", help="Print a JSON list of words, as for a container's `args`.")
@@ -30,14 +31,18 @@ def flags(
     settings_file: SettingsPath = None,
 ) -> None:
     """Print the flags that add Coda to a `vllm serve`. It has a DRAM tier only with --dram."""
-    from coda.engine.start import additions, own_flags
+    from coda.engine.start import additions, drafters, own_flags
 
     own = own_flags.read(arguments or ())
     if own.get("scheduler_cls"):
         raise UserError("Coda is vLLM's scheduler class, and these flags name one already.")
     dram_bytes = parse_size(tiers.dram or "0")  # The host that will serve may be another.
     sizes = additions.TierSizes(None, dram_bytes, tiers.disk, *tiers.disk_limits(dram_bytes))
-    added = additions.additions(own, chosen.settings(slo, switches), sizes)
+    settings = chosen.settings(slo, switches)
+    drafter = drafters.for_other_host(named_model(arguments)[0], own, settings)
+    settings = replace(settings, drafter=drafter["method"] if drafter else None)
+    added = additions.additions(own, settings, sizes)
+    added |= {"speculative_config": drafter} if drafter else {}
     if any(name.startswith("additional_config.") for name in own):
         # vLLM lets flags of this form replace a whole `--additional-config`, wherever it stands.
         added["additional_config.coda"] = added.pop("additional_config")["coda"]

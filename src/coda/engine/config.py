@@ -94,7 +94,9 @@ def _departures(config: VllmConfig) -> dict[str, object]:
 
     Leaving the defaults out keeps the configuration equal to that of a version 1 profile.
     """
-    model, parallel, draft = config.model_config, config.parallel_config, config.speculative_config
+    model, parallel = config.model_config, config.parallel_config
+    # A profile times plain steps, and holds for whichever drafter Coda then adds.
+    draft = None if worker_settings(config).drafter else config.speculative_config
     attention, graphs = config.attention_config, requested_graph_mode(config)
     on_gpu = not current_platform.is_cpu()
     decode_size = parallel.decode_context_parallel_size

@@ -24,6 +24,7 @@ from coda.engine.admission.slo_gate import SloGate
 from coda.engine.admission.waits import Waits
 from coda.engine.compat.view import SchedulerView
 from coda.engine.config import worker_settings
+from coda.engine.drafts.eligibility import Eligibility
 from coda.engine.eviction import Eviction
 from coda.engine.guard import Guard
 from coda.engine.kv.layout import Layout
@@ -34,7 +35,7 @@ from coda.engine.tiers.stack import Tiers
 from coda.policy.admission import FRONTIER, FewestBlocks, TieredAging
 from coda.policy.classes import step_costs
 from coda.policy.reclaim import Session
-from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim
+from coda.settings import Admission, Attention, Policy, PrefillCost, Reclaim, Speculation
 
 
 class Controller:
@@ -57,6 +58,7 @@ class Controller:
         self.counters: Counter[str] = Counter()
         self.guard = Guard(on_failure=self._step_aside)
         self.sessions = Sessions(Reclaim.LRU, view.now_ms, self.guard)
+        self._eligibility = view.config.speculative_config and Eligibility(view, self.settings)
         self.waits_guard = Guard("Explaining waits failed; serving on without.")
         self.accounts = Accounts(view)
         self.waits: Waits | None = None
@@ -102,6 +104,13 @@ class Controller:
         pause_ms = self.pauser.wake_at_ms if self.pauser and self.view.running else inf
         return min([pause_ms, *(part.wake_at_ms for part in (self.admitter, self.classes) if part)])
 
+    @property
+    def withholds_drafts(self) -> bool:
+        """Whether the drafter that Coda started the worker with stands idle."""
+        is_active = self.guard.is_sound and not self.guard.is_observing
+        is_wanted = is_active and self.policy.speculation is not Speculation.OFF
+        return self.settings.drafter is not None and not is_wanted
+
     def on_arrival(self, request: Request) -> None:
         self._notify(lambda mechanism: mechanism.on_arrival(request))
 
@@ -118,6 +127,8 @@ class Controller:
     def before_step(self) -> Request | None:
         """Returns the running request to pause in this step, if any."""
         self._notify(lambda mechanism: mechanism.before_step())
+        if self._eligibility:
+            self._eligibility.withhold(from_all=self.withholds_drafts)
         if self.classes and self.classes.paused:
             return self.classes.paused
         if paused := self.pauser and self.pauser.chosen:
@@ -135,6 +146,8 @@ class Controller:
 
     def after_step(self, output: SchedulerOutput) -> None:
         self.counters["scheduled_tokens"] += output.total_num_scheduled_tokens
+        if self._eligibility:
+            self._eligibility.add_scopes(output)
         self._notify(lambda mechanism: mechanism.after_step(output))
 
     def on_output(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:

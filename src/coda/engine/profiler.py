@@ -21,6 +21,7 @@ from coda.costs.state import PrefillCosts
 from coda.engine.attention.profiler import profile_attention
 from coda.engine.attention.protocol import RestOfStep
 from coda.engine.config import configuration, requested_graph_mode
+from coda.engine.start import drafters
 from coda.errors import UserError
 from coda.settings import home
 
@@ -36,6 +37,7 @@ spell must fall on all sizes alike."""
 def in_process_engine(args: Namespace) -> LLMEngine:
     """An engine in this process, with the same defaults that vLLM gives a server."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    drafters.add_to(args)
     return LLMEngine.from_engine_args(
         EngineArgs.from_cli_args(args), UsageContext.OPENAI_API_SERVER
     )

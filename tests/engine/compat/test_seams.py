@@ -33,6 +33,7 @@ WITHOUT_FALLBACK = (
     ),  # Tools, and start-up.
 )
 NOT_VLLMS = {"_replace", "_fields", "_asdict", "_sleep", "_C"}  # Named tuples, and torch.
+NOT_VLLMS |= {"_reorder_linear_weight", "_linear_pointwise"}
 STANDARD = {name for kind in (dict, list, set, str, deque, Future) for name in dir(kind)}
 STANDARD |= {"cache", "sleep", "compile", "tensor"}  # From functools, asyncio, re and torch.
 STANDARD |= {"is_encoder_decoder"}  # From the model's configuration, which is public.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import get_offloading_group_ids
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 
 from coda.engine.compat.offloading import canonical_caches
 
@@ -20,11 +21,15 @@ class Part(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, int, int, int]
     """Blocks, heads, tokens and channels. A recurrent state counts as a single token."""
+    used: tuple[slice, ...] = ()
+    """Of a convolution's state, whose shape is then its own: the part that is not scratch."""
 
     def read(self, chunk: torch.Tensor) -> torch.Tensor:
         """A row for each token, unless the backend orders a block in a way of its own."""
         data = chunk[self.offset : self.offset + prod(self.shape) * self.dtype.itemsize]
         values = data.view(self.dtype).float().view(self.shape)
+        if self.used:
+            return values[0, 0][self.used].reshape(1, -1)
         return values.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
@@ -40,6 +45,7 @@ def parts_by_group(worker: Any) -> dict[int, list[Part]] | None:
         starts.append(starts[-1] + tensor.page_size_bytes * spec.blocks_per_chunk)
     layers = worker.vllm_config.compilation_config.static_forward_context
     cache_dtype = worker.vllm_config.cache_config.cache_dtype
+    num_drafts = worker.vllm_config.num_speculative_tokens
 
     parts: dict[int, list[Part]] = {}
     for index, pages in zip(get_offloading_group_ids(config), caches.group_data_refs, strict=True):
@@ -51,7 +57,7 @@ def parts_by_group(worker: Any) -> dict[int, list[Part]] | None:
             if isinstance(cache, tuple | list):  # Recurrent states, which are views of one page.
                 for state in cache:
                     offset = start + state.data_ptr() - cache[0].data_ptr()
-                    found.append(Part(offset, state.dtype, (1, 1, 1, state[0].numel())))
+                    found.append(_state_part(offset, state, state is cache[0], num_drafts))
                 continue
             dtype = cache.dtype if cache.dtype.is_floating_point else _BYTE_TYPES.get(cache_dtype)
             if dtype is None or cache.dim() != 4:
@@ -61,6 +67,17 @@ def parts_by_group(worker: Any) -> dict[int, list[Part]] | None:
             shape = num_blocks * spec.blocks_per_chunk, heads, tokens, channels
             found.append(Part(start, dtype, shape))
     return parts
+
+
+def _state_part(offset: int, state: torch.Tensor, is_first: bool, num_drafts: int) -> Part:
+    """A layer's convolution comes first. Its state ends in a place for each draft, which keeps
+    whatever a step or the block's last owner left there.
+    """
+    if not (num_drafts and is_first and state.dim() == 3):
+        return Part(offset, state.dtype, (1, 1, 1, state[0].numel()))
+    real = slice(-num_drafts)
+    used = (slice(None), real) if is_conv_state_dim_first() else (real,)
+    return Part(offset, state.dtype, (1, 1, state.shape[1], state.shape[2]), used)
 
 
 def distance(

@@ -26,9 +26,9 @@ PARTS = {
         "the worker is stock vLLM",
         "scheduler controller mechanism eviction config compat.view compat.kv_groups kv.layout "
         "kv.sessions kv.shrink admission.queue admission.frontier admission.residency "
-        "admission.state_costs",
+        "admission.state_costs drafts.eligibility",
         "Scheduler ModelRunnerOutput RequestQueue KVCacheCoordinator HybridKVCacheCoordinator "
-        "SingleTypeKVCacheManager",
+        "SingleTypeKVCacheManager SamplingParams",
         needs=(),
     ),
     "admission": Part(
@@ -87,6 +87,12 @@ PARTS = {
         "waits are not explained, and no request's GPU time or final counts are reported",
         "admission.waits admission.accounts",
         "PrefillStats OffloadingConnector",
+    ),
+    "drafts": Part(
+        "only your own --speculative-config speculates",
+        "drafts.gpu compat.speculation",
+        "SuffixSpeculator SuffixSpeculatorConfig BeamSearchParams InputBatch ModelConfig "
+        "MambaHybridModelState",
     ),
     "telemetry": Part(
         "the gateway routes to the worker as to stock vLLM, and `coda switch` cannot reach it",

@@ -17,6 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.metrics.prometheus import get_prometheus_registry
 
 from coda import wire
+from coda.engine.compat import speculation, support
 from coda.engine.control.keys import KeyCheck, bears, error, needs_key
 from coda.engine.control.watchdog import Watchdog
 from coda.engine.start import additions
@@ -43,6 +44,8 @@ class WorkerFront:
         self._counters = _Counters()
         self._watchdog: Watchdog | None = None
         get_prometheus_registry().register(self._counters)
+        if "drafts" not in support.off():
+            speculation.allow_beams_of_listed_tokens()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response, state = None, scope["app"].state

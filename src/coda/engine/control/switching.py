@@ -5,11 +5,11 @@ from coda.engine.attention.report import AttentionReport
 from coda.engine.compat import versions
 from coda.engine.controller import Controller
 from coda.engine.log import logger
-from coda.settings import Admission, Attention, Policy, Reclaim, preset
+from coda.settings import Admission, Attention, Policy, Reclaim, Speculation, preset
 
 SWITCHED = (
     *("admission", "prefill_cost", "bound_step", "pause", "fair_users", "classes"),
-    *("reclaim", "prefetch"),
+    *("reclaim", "prefetch", "speculation", "size_drafts"),
 )
 """What a switch changes. Numbers keep their flags' values, and CUDA graphs fix the attention."""
 
@@ -67,6 +67,7 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
             ).value,
             "prefetch": "on" if controller.prefetch else "off",
             "attention": attention.plan.value,
+            "drafts": _drafts(controller),
             "tiers": f"{names} (not read)" if tiers and controller.guard.is_observing else names,
             "layout": controller.layout.description if controller.layout else "unknown",
         },
@@ -75,6 +76,13 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
         notes=[*_notes(controller, is_active), *attention.notes],
         observed=dict(controller.guard.observed),
     )
+
+
+def _drafts(controller: Controller) -> str:
+    drafter = controller.view.config.speculative_config
+    if drafter is None or controller.withholds_drafts:
+        return "off"
+    return f"{drafter.method}, up to {drafter.num_speculative_tokens} a step"
 
 
 def _notes(controller: Controller, is_active: bool) -> list[str]:
@@ -87,4 +95,8 @@ def _notes(controller: Controller, is_active: bool) -> list[str]:
     wanted = preset(name).attention if is_active else Attention.WHOLE
     if not is_as_started and wanted is not settings.policy.attention:
         notes.append(f"Attention stays {settings.policy.attention} until the worker restarts.")
+    started_without = settings.observe or settings.policy.speculation is Speculation.OFF
+    wants_drafts = is_active and controller.policy.speculation is not Speculation.OFF
+    if wants_drafts and started_without and _drafts(controller) == "off":
+        notes.append("Speculation stays off until the worker restarts.")
     return notes

@@ -2,7 +2,6 @@
 
 A batch has one row per scheduled request. `slots[row]` is that request's place in the runner's
 persistent state, and `starts[row]:starts[row + 1]` are its tokens in the flat batch.
-The CPU runner has no speculative decoding, so a row samples at most one token.
 """
 
 from collections.abc import Iterator
@@ -89,10 +88,11 @@ def feed_sampled_tokens(
     num_logits: int,
     num_new_tokens: int,
 ) -> Tensor:
-    """Give each decoding row its last token as input; return where each row's logits lie."""
+    """Give each decoding row its last token as input; return where each row's logits lie.
+
+    vLLM never passes drafts here. `runner.py` puts them in afterwards.
+    """
     owners = slots.numpy()
-    if num_logits != len(owners):
-        raise NotImplementedError("Speculative decoding needs a GPU.")
     last = starts.numpy()[1 : len(owners) + 1].astype(np.int64) - 1
     decoding = seq_lens.numpy()[: len(owners)] > prefill_len.numpy()[owners]
     input_ids.numpy()[last[decoding]] = last_sampled.numpy()[owners[decoding], 0]
@@ -111,15 +111,17 @@ def record_sampled_tokens(
     tokens: Tensor,
     total_len: Tensor,
 ) -> None:
-    owners, totals = slots.numpy(), total_len.numpy()
-    num_computed.numpy()[owners] += np.diff(starts.numpy()[: len(owners) + 1])
-    produced = num_sampled.numpy() > 0
-    owners, new = owners[produced], sampled.numpy()[produced, 0]
-    last_sampled.numpy()[owners, 0] = new
-    tokens.numpy()[owners, totals[owners]] = new
-    totals[owners] += 1
+    """`sampled[row]` begins with the row's `num_sampled[row]` new tokens."""
+    owners, totals, counts = slots.numpy(), total_len.numpy(), num_sampled.numpy()
+    lengths = np.diff(starts.numpy()[: len(owners) + 1])
+    num_computed.numpy()[owners] += lengths - num_rejected.numpy()
+    rows, depths = (np.arange(sampled.shape[1]) < counts[:, None]).nonzero()
+    new, produced = sampled.numpy(), counts > 0
+    tokens.numpy()[owners[rows], totals[owners[rows]] + depths] = new[rows, depths]
+    last_sampled.numpy()[owners[produced], 0] = new[produced, counts[produced] - 1]
+    totals[owners] += counts
     if token_counts is not None:
-        token_counts.numpy()[owners, new] += 1
+        np.add.at(token_counts.numpy(), (owners[rows], new[rows, depths]), 1)
 
 
 def next_prompt_tokens(

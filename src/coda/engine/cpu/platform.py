@@ -7,6 +7,8 @@ from unittest.mock import patch
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from coda.engine.compat import speculation
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
@@ -54,6 +56,9 @@ class CodaCpuPlatform(CpuPlatform):
             os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // parallel.world_size)))
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "coda.engine.cpu.worker.CodaCpuWorker"
+
+        if vllm_config.speculative_config:
+            speculation.allow_suffix_on_the_cpu()
 
         # The parent demands Triton on x86, which its standalone runner never calls, and moves the
         # model to a process of its own, only to bind threads there.

@@ -13,6 +13,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu.causal_conv1d import causal_conv1d_fn_cpu
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
+from coda.engine.cpu import rollback
+
 
 def gated_delta(
     mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType
@@ -30,12 +32,14 @@ def gated_delta(
     if step.num_prefills:
         resumes[step.num_decodes :] = step.has_initial_state[step.num_decodes : num_rows]
     windows, states = layer.kv_cache[:2]
+    width = layer.conv1d.weight.shape[-1] - 1  # Under speculation, vLLM makes the cache wider.
+    windows = (windows if is_conv_state_dim_first() else windows.transpose(1, 2))[..., :width]
+    windows_before = {row: windows[slots[row]].where(resumes[row], 0) for row in rollback.trails}
     convolved = causal_conv1d_fn_cpu(
         mixed_qkv.T,
         layer.conv1d.weight.squeeze(1),
         layer.conv1d.bias,
-        windows if is_conv_state_dim_first() else windows.transpose(1, 2),
-        *(starts, slots, resumes, layer.activation),
+        *(windows, starts, slots, resumes, layer.activation),
     )
     query, key, value = (t[0].float() for t in layer.rearrange_mixed_qkv(convolved.T))
     query, key = (_unit_rows(t, value.shape[1]) for t in (query, key))
@@ -43,14 +47,21 @@ def gated_delta(
     decay = (-layer.A_log.float().exp() * functional.softplus(a.float() + layer.dt_bias)).exp()
     rate = b.float().sigmoid()
     rows = zip(slots.tolist(), resumes.tolist(), pairwise(starts.tolist()), strict=True)
-    for slot, resumed, (start, end) in rows:
+    for row, (slot, resumed, (start, end)) in enumerate(rows):
+        passed = []
         state = states[slot].float() if resumed else torch.zeros(states.shape[1:])
         for t in range(start, end):  # The state is [heads, value size, key size].
             state *= decay[t, :, None, None]
             error = value[t, :, :, None] - state @ key[t, :, :, None]
             state.addcmul_(error * rate[t, :, None, None], key[t, :, None, :])
             core_attn_out[t] = (state @ query[t, :, :, None]).squeeze(-1)
+            if row in rollback.trails:
+                passed.append(state.clone())
         states[slot] = state
+        if passed:
+            inputs = torch.cat([windows_before[row], mixed_qkv[start:end].T], dim=1)
+            after_each = zip(inputs[:, 1:].unfold(1, width, 1).unbind(1), passed, strict=True)
+            rollback.trails[row][layer.prefix] = rollback.Trail((windows, states), [*after_each])
 
 
 def _unit_rows(heads: Tensor, num_heads: int) -> Tensor:

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.model_executor.layers import utils, vocab_parallel_embedding
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from coda.engine.compat.patches import patch
-from coda.engine.cpu import batch_ops, recurrent_ops, sampling_ops
+from coda.engine.cpu import batch_ops, linear, recurrent_ops, sampling_ops
 
 OPERATORS = {
     "gather_block_table_cpu": batch_ops.gather_block_table,
@@ -32,4 +33,13 @@ class CodaCpuWorker(CPUWorker):
         patch(_cpu_ops, **OPERATORS)
         patch(torch.ops._C, init_cpu_memory_env=lambda numa_nodes: None)
         patch(gdn_attention, cpu_gdn_attention_core=recurrent_ops.gated_delta)
+        for module in (utils, vocab_parallel_embedding):
+            patch(module, dispatch_cpu_unquantized_gemm=linear.dispatch)
         super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        super().init_device()
+        if self.speculative_config:
+            from coda.engine.cpu.runner import DraftingRunner  # Not every vLLM can load it.
+
+            self.model_runner = DraftingRunner(self.vllm_config, self.device)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,29 @@ class Checkpoint:
     """Its `config.json`. Empty if that could not be read."""
     weight_bytes: int = 0
     """0 if unknown."""
+    weight_names: Collection[str] = ()
+    """Empty if unknown."""
+
+    @property
+    def shape(self) -> Mapping[str, Any]:
+        """The language model's part of the config."""
+        return _table(self.config, "text_config") or self.config
+
+    @property
+    def num_layers(self) -> int:
+        return _count(self.shape, "num_hidden_layers")
+
+    @property
+    def has_mtp_head(self) -> bool:
+        """By the weights, since quantizers often drop the head and leave it in the config."""
+        marks = "mtp.", "mtp_layers.", f"model.layers.{self.num_layers}."
+        return any(mark in name for name in self.weight_names for mark in marks)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the config speaks of Mamba, linear attention or convolution layers."""
+        words = f"{[*self.shape]} {self.shape.get('layer_types')}"
+        return any(mark in words for mark in ("mamba", "linear_", "ssm_", "conv", "hybrid"))
 
     def kv_bytes(self, gpu_bytes: int, vllm_flags: Mapping[str, Any]) -> int:
         """An estimate of the KV cache of a worker whose GPUs have `gpu_bytes` together."""
@@ -36,8 +59,7 @@ class Checkpoint:
         Each GPU must get whole heads, and whole quantization blocks of each MLP. On GPUs with FP8
         arithmetic, vLLM subdivides the blocks of FP8 experts down to 32.
         """
-        shape = _table(self.config, "text_config") or self.config
-        quantization = _table(self.config, "quantization_config")
+        shape, quantization = self.shape, _table(self.config, "quantization_config")
         block = expert_block = _block_size(quantization)
         if has_fp8 and quantization.get("quant_method") == "fp8":
             expert_block = math.gcd(block, _MIN_FP8_BLOCK)
@@ -79,7 +101,8 @@ def read(model: str, vllm_flags: Mapping[str, Any]) -> Checkpoint:
     weight_bytes = _count(_table(index, "metadata"), "total_size")
     with suppress(OSError):
         weight_bytes = weight_bytes or (Path(model) / "model.safetensors").stat().st_size
-    return Checkpoint(_read_json(model, "config.json", vllm_flags), weight_bytes)
+    config = _read_json(model, "config.json", vllm_flags)
+    return Checkpoint(config, weight_bytes, tuple(_table(index, "weight_map")))
 
 
 def _read_json(model: str, name: str, vllm_flags: Mapping[str, Any]) -> Mapping[str, Any]:

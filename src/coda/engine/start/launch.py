@@ -11,7 +11,7 @@ from coda import wire
 from coda.engine import plugins
 from coda.engine.compat import support
 from coda.engine.log import logger
-from coda.engine.start import additions, models, own_flags
+from coda.engine.start import additions, drafters, models, own_flags
 from coda.engine.start.additions import TierSizes
 from coda.errors import UserError
 from coda.settings import Attention, WorkerSettings, format_size
@@ -31,6 +31,7 @@ def serve(
 ) -> None:
     args = arguments(model, flags, settings, tiers, default_model)
     _log_default_host(own_flags.read(flags))
+    drafters.add_to(args)
     if getattr(args.kv_transfer_config, "engine_id", None) == tiers.engine_id:
         has_disk = tiers.disk and "disk" not in support.off()
         disk = f" and {format_size(tiers.disk_bytes)} in {tiers.disk}" if has_disk else ""

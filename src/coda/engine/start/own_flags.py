@@ -11,6 +11,10 @@ _SHORT = {
     "-dpn": "--data-parallel-rank",
     "-dpe": "--data-parallel-external-lb",
     "-n": "--nnodes",
+    "-sc": "--speculative-config",
+    "-pp": "--pipeline-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
 }
 
 

@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from coda.engine.compat import kv_groups, store_order
-from coda.engine.config import HUB_SNAPSHOT, model_identity
+from coda.engine.config import HUB_SNAPSHOT, model_identity, worker_settings
 
 
 def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None = None) -> str:
@@ -20,6 +20,8 @@ def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None 
     """
     model, parallel = config.model_config, config.parallel_config
     attention, cache = config.attention_config, config.cache_config
+    # Coda's suffix drafts store no KV of their own, so they leave the stored chunks usable.
+    drafter = None if worker_settings(config).drafter == "suffix" else config.speculative_config
     facts = {
         **model_identity(config),
         "weights": _weights(config),
@@ -36,7 +38,7 @@ def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None 
             parallel.decode_context_parallel_size,
             parallel.prefill_context_parallel_size,
         ),
-        "draft": config.speculative_config and config.speculative_config.model,
+        "draft": drafter and drafter.model,
         "device": current_platform.get_device_name(),
         # Which adapter it is goes into the block hashes: see `kv/adapters.py`.
         "adapters": config.lora_config and str(config.lora_config.lora_dtype),

@@ -1,0 +1,1 @@
+"""Speculation: vLLM drafts and verifies, and Coda says whose text a draft may come from."""

@@ -1,0 +1,290 @@
+"""Drafts change how soon an answer comes, never what it says."""
+
+import json
+import random
+from collections import Counter
+from contextlib import contextmanager
+from itertools import count
+from unittest.mock import patch
+
+import pytest
+import torch
+from scipy.stats import chisquare
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import RequestOutputKind as Output
+from vllm.sampling_params import StructuredOutputsParams
+
+from coda import wire
+from coda.engine.admission.pauser import Pauser
+from coda.engine.audit.__main__ import IMPATIENT, audit
+from coda.engine.control import switching
+from coda.engine.control.telemetry import Telemetry
+from coda.engine.cpu.drafter import Drafter
+from coda.engine.start.models import CPU_DEFAULT
+from coda.policy.pausing import Decoder
+from coda.settings import PRESETS, Speculation
+from testkit import tiny_architectures
+from tests.engine.live import forget, run, scheduler_of, token_ids, tokens
+
+pytestmark = [pytest.mark.live, pytest.mark.needs("drafts")]
+MIB = 1 << 20
+FLAGS = "--block-size=32", "--max-model-len=512", f"--kv-cache-memory-bytes={16 * MIB}"
+EVERY_DRAFT = PRESETS["coda"].override(speculation=Speculation.SUFFIX, size_drafts=False)
+SAMPLED = {"temperature": 0.9, "seed": 3}
+
+
+def greedy(num_tokens=24, **fields):
+    return SamplingParams(**{"temperature": 0, "ignore_eos": True} | fields, max_tokens=num_tokens)
+
+
+@contextmanager
+def counting(engine):
+    """Afterwards, the counter holds the drafts that were verified and accepted meanwhile."""
+    counters, since = scheduler_of(engine).coda.counters, Counter()
+    before = counters.copy()
+    yield since
+    since.update(counters - before)
+
+
+@contextmanager
+def without_drafts(engine):
+    controller = scheduler_of(engine).coda
+    switching.switch(controller, "vllm", None)
+    with counting(engine) as counts:
+        yield
+    switching.switch(controller, "coda", None)
+    assert not counts["drafts_verified"]
+
+
+@contextmanager
+def guessing(prompts, answers):
+    """A drafter that knows the answers and is wrong at random, so that rows end at every depth."""
+    rng, texts = random.Random(0), [p + a for p, a in zip(prompts, answers, strict=True)]
+
+    def propose(_, slot, history):
+        known = history.tolist()
+        text = next((text for text in texts if text[: len(known)] == known), [])
+        return [t if rng.random() < 0.8 else t ^ 1 for t in text[len(known) :][: rng.randint(1, 7)]]
+
+    with patch.object(Drafter, "propose", propose):
+        yield
+
+
+class TestRequests:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engine(cls, start_engine, tiny_model):
+        with start_engine(
+            tiny_model, *FLAGS, "--enable-trace-replay", policy=EVERY_DRAFT
+        ) as engine:
+            yield engine
+
+    @pytest.mark.parametrize(
+        "fields",
+        [
+            {"logprobs": 3, "prompt_logprobs": 1},
+            SAMPLED | {"min_p": 0.3, "logprobs": 0},
+            SAMPLED | {"top_k": 20, "top_p": 0.8, "n": 3, "output_kind": Output.FINAL_ONLY},
+            SAMPLED | {"logit_bias": {7: 5.0, 8: 5.0}, "frequency_penalty": 0.4},
+            {"allowed_token_ids": [*range(10, 20)], "repetition_penalty": 1.3},
+            {"allowed_token_ids": [*range(10, 14)], "bad_words": ["w10 w11", "w12 w12"]},
+            {"allowed_token_ids": [5, 6], "stop_token_ids": [5], "min_tokens": 13},
+            {"trace_decode_token_ids": [*range(50, 70)], "logprobs": 1},
+        ],
+        ids=lambda fields: "+".join(fields),
+    )
+    def test_each_kind_gives_the_same_output(self, engine, fields):
+        def answers():
+            outputs = run(engine, prompts, [greedy(**fields), greedy()])
+            return [choice for output in outputs for choice in output.outputs]
+
+        prompts = [tokens(40, "kinds"), tokens(70, "beside it")]
+        with without_drafts(engine):
+            plain = answers()
+        known = [prompts[0]] * (len(plain) - 1) + prompts[1:]
+        with guessing(known, [list(c.token_ids) for c in plain]), counting(engine) as counts:
+            drafted = answers()
+        assert counts["drafts_verified"] > counts["drafts_accepted"] > 16
+        for one, other in zip(plain, drafted, strict=True):
+            assert (other.token_ids, other.finish_reason) == (one.token_ids, one.finish_reason)
+            assert other.cumulative_logprob == pytest.approx(one.cumulative_logprob, abs=1e-3)
+            assert [[*step] for step in other.logprobs or ()] == [[*s] for s in one.logprobs or ()]
+
+    def test_an_answer_ends_at_a_stop_or_a_limit_among_accepted_drafts(self, engine):
+        prompt = tokens(40, "stops")
+        [[*whole]] = token_ids(run(engine, [prompt], greedy()))
+        for end in range(3, 12):  # From now on the drafts come from the earlier answer.
+            stop = whole[end - 1]
+            kinds = greedy(end), greedy(stop_token_ids=[stop]), greedy(stop=f"w{stop} ")
+            limited, by_token, by_text = run(engine, [prompt] * 3, list(kinds))
+            assert token_ids([limited, by_token]) == [whole[:end]] * 2
+            assert by_text.outputs[0].text.split() == [f"w{token}" for token in whole[: end - 1]]
+
+    def test_an_answer_may_fill_the_window(self, engine):
+        prompt = tokens(492, "window")
+        with without_drafts(engine):
+            plain = token_ids(run(engine, [prompt], greedy(20)))
+        with counting(engine) as counts:
+            assert token_ids(run(engine, [prompt], greedy(20))) == plain
+        assert counts["drafts_accepted"] > 12
+
+    @pytest.mark.parametrize("length", [1, 65])
+    def test_a_prompt_with_one_token_left_to_compute(self, engine, length):
+        """Beside a decoding request, vLLM pads such a row with drafts of -1."""
+        prompt, params = (
+            tokens(length, "padded"),
+            greedy(prompt_logprobs=0 if length == 1 else None),
+        )
+        with without_drafts(engine):
+            plain = token_ids(run(engine, [prompt], params))
+        engine.add_request("decoding", {"prompt_token_ids": tokens(9, "other")}, greedy())
+        engine.step()
+        assert token_ids(run(engine, [prompt], params)) == plain
+
+    def test_sampled_output_has_the_models_distribution(self, engine, tiny_model):
+        from transformers import AutoModelForCausalLM
+
+        prompt, allowed, num_draws = tokens(20, "distribution"), [11, 12, 13], 900
+        texts = torch.cartesian_prod(*[torch.tensor(allowed)] * 3)
+        reference = AutoModelForCausalLM.from_pretrained(tiny_model)
+        with torch.no_grad():
+            logits = reference(torch.cat([torch.tensor([prompt] * 27), texts], 1)).logits
+        steps = (logits[:, -4:-1, allowed].double() / 2).softmax(-1)
+        expected = steps.gather(2, texts[..., None] - allowed[0]).prod(1).flatten() * num_draws
+
+        each = [
+            greedy(3, temperature=2, seed=seed, allowed_token_ids=allowed, detokenize=False)
+            for seed in range(num_draws)
+        ]
+        with counting(engine) as counts:
+            seen = Counter(map(tuple, token_ids(run(engine, [prompt] * num_draws, each))))
+        assert counts["drafts_verified"] > counts["drafts_accepted"] > num_draws / 10
+        assert chisquare([seen[tuple(text)] for text in texts.tolist()], expected).pvalue > 0.01
+
+    def test_no_draft_comes_from_another_salt_or_user(self, engine):
+        def accepted(user, salt):
+            [(_, session)] = wire.carry_user([(b"x-coda-user", user)])[1:]
+            with counting(engine) as counts:
+                request = {"prompt_token_ids": tokens(40, "secret")}
+                request |= {"cache_salt": salt} if salt else {}
+                engine.add_request("scoped", request, greedy(), session_id=session.decode())
+                run(engine, [])
+            return counts["drafts_accepted"]
+
+        scopes = [(user, salt) for user in (b"ann", b"bob") for salt in (None, "a", "b")]
+        assert [accepted(*scope) for scope in scopes] == [0] * 6
+        assert min(accepted(*scope) for scope in scopes) > 16
+
+    def test_the_snapshot_and_the_status_tell_of_drafts(self, engine):
+        run(engine, [tokens(40, "twice")], greedy())
+        run(engine, [tokens(40, "twice")], greedy())
+        controller = scheduler_of(engine).coda
+        snapshot = Telemetry(controller).full_snapshot()
+        assert snapshot.tokens_per_step > 1
+        assert snapshot.drafts.method == "suffix"
+        assert snapshot.drafts.verified >= snapshot.drafts.accepted > 16
+        assert switching.status(controller).mechanisms["drafts"] == "suffix, up to 7 a step"
+        with without_drafts(engine):
+            assert switching.status(controller).mechanisms["drafts"] == "off"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", tiny_architectures.ARCHITECTURES)
+def test_output_and_stored_kv_are_right_across_pauses_and_restores(start_engine, tmp_path, layout):
+    reference = tiny_architectures.write(layout, tmp_path / "model")
+    tiers = {"dram": 32 * MIB, "disk": tmp_path / "disk", "disk_bytes": 256 * MIB}
+    num_blocks = {"full": 20, "window and full": 40, "gated delta": 56}[layout]
+    flags = *FLAGS, "--max-num-batched-tokens=128", f"--num-gpu-blocks-override={num_blocks}"
+    policy, real_choice = EVERY_DRAFT.override(**IMPATIENT), Pauser.before_step
+    steps = count()
+
+    def choose_now_and_then(pauser):
+        """Otherwise a slow machine pauses at every step, and no draft is ever verified."""
+        real_choice(pauser)
+        if next(steps) % 8:
+            pauser.chosen = None
+
+    prompts = [tokens(150 + 21 * i, i) for i in range(5)]
+    with (
+        start_engine(str(tmp_path / "model"), *flags, policy=policy, **tiers) as engine,
+        patch.object(Decoder, "is_cheap", lambda *_: True),
+        patch.object(Pauser, "before_step", choose_now_and_then),
+    ):
+        with without_drafts(engine):
+            plain = token_ids(run(engine, prompts, greedy(80)))
+        forget(engine, dram=True)
+        with guessing(prompts, plain), counting(engine) as counts:
+            assert token_ids(run(engine, prompts, greedy(80), salt="drafted")) == plain
+        assert counts["pauses"] and counts["drafts_verified"] > counts["drafts_accepted"] > 150
+
+        # The next rounds reuse the KV that was written among rejected drafts.
+        prompts = [p + a + tokens(9, "more") for p, a in zip(prompts, plain, strict=True)]
+        for from_disk in (False, True):
+            forget(engine, dram=from_disk)
+            outputs = run(engine, prompts, salt="drafted")
+            for prompt, output, answer in zip(prompts, outputs, token_ids(outputs), strict=True):
+                assert tiny_architectures.is_greedy(reference, prompt, answer)
+                # vLLM keeps a sliding window only where a prompt has ended.
+                assert output.num_cached_tokens > len(prompt) - 9 - 80 - 32 * ("window" in layout)
+
+        with counting(engine) as counts:
+            is_right, detail = audit(engine)
+        assert is_right and counts["drafts_verified"], detail
+        assert scheduler_of(engine).coda.guard.is_sound
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "flag"),
+    [
+        ("gated delta", "--no-enable-prefix-caching"),
+        ("full", "--kv-cache-dtype=fp8"),
+        ("full", "--enable-lora"),
+    ],
+)
+def test_output_is_the_same_under_other_flags(start_engine, tmp_path, layout, flag):
+    reference = tiny_architectures.write(layout, tmp_path / "model")
+    tiny_architectures.write_adapter(reference, tmp_path / "adapter", seed=1)
+    adapter = LoRARequest("tuned", 1, str(tmp_path / "adapter")) if "lora" in flag else None
+    prompts, flags = [tokens(50, 0), tokens(90, 1)], (*FLAGS, "--max-num-seqs=4", flag)
+    with start_engine(str(tmp_path / "model"), *flags, policy=EVERY_DRAFT) as engine:
+        with without_drafts(engine):
+            plain = token_ids(run(engine, prompts, greedy(40), adapter=adapter))
+        with guessing(prompts, plain), counting(engine) as counts:
+            assert token_ids(run(engine, prompts, greedy(40), adapter=adapter)) == plain
+    assert counts["drafts_verified"] > counts["drafts_accepted"] > 30
+
+
+@pytest.mark.slow
+def test_a_tool_call_and_structured_output_are_the_same_on_a_real_model(start_engine):
+    schema = {
+        "type": "object",
+        "properties": {"path": {"type": "string", "maxLength": 30}, "line": {"enum": [1, 20]}},
+        "required": ["path", "line"],
+        "additionalProperties": False,
+    }
+    call = {"begin": '<tool_call>{"name": "read", "arguments": ', "end": "}</tool_call>"}
+    call |= {"type": "tag", "content": {"type": "json_schema", "json_schema": schema}}
+    grammars = [
+        StructuredOutputsParams(json=schema, disable_any_whitespace=True),
+        StructuredOutputsParams(
+            structural_tag=json.dumps({"type": "structural_tag", "format": call})
+        ),
+        None,
+    ]
+    # The drafts copy the example, whose `line` the grammar forbids.
+    example = '<tool_call>{"name": "read", "arguments": {"path": "src/app/main.py", "line": 7}}'
+    text = f"{example}</tool_call>\n" * 2
+    each = [greedy(48, ignore_eos=False, structured_outputs=grammar) for grammar in grammars]
+    flags = "--max-model-len=512", f"--kv-cache-memory-bytes={64 * MIB}"
+    with start_engine(CPU_DEFAULT, *flags, policy=EVERY_DRAFT) as engine:
+        prompts = [engine.get_tokenizer().encode(text)] * 3
+        with counting(engine) as counts:
+            drafted = run(engine, prompts, each)
+        with without_drafts(engine):
+            assert token_ids(run(engine, prompts, each)) == token_ids(drafted)
+    assert counts["drafts_verified"] > counts["drafts_accepted"] > 50
+    arguments, called, _ = (output.outputs[0].text for output in drafted)
+    assert json.loads(arguments)["line"] in (1, 20)
+    assert json.loads(called[len(call["begin"]) : -len(call["end"])])["path"] == "src/app/main.py"
