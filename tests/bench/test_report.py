@@ -41,7 +41,7 @@ def read_page(path):
 
 
 def report_of(folder, **results):
-    write_report(results, folder / "report.html")
+    write_report({name: [result] for name, result in results.items()}, folder / "report.html")
     return read_page(folder / "report.html")
 
 
@@ -51,11 +51,13 @@ def test_the_table_and_the_plots_show_the_results(tmp_path):
     slow = result_of(record(11, [18.3, 18.35], cached=8000), cache=cache)
     page = report_of(tmp_path, quick=quick, slow=slow)
     row = page.cells.index("Longest wait, s")
-    assert page.cells[row + 1 : row + 3] == ["0.5", "7.3"]
-    assert "<!-- 7.3 -->" in page.plots["Longest wait for a token, s"]
+    assert page.cells[row + 1 : row + 4] == ["0.5", "7.3", "lower"]
+    assert "<!-- 7.3 -->" in page.plots["Longest wait for a token, s (lower is better)"]
     sources = page.plots["Where prompt tokens came from, %"]
     assert "<!-- Disk -->" in sources and "<!-- DRAM -->" not in sources
     assert "Simulated" in page.text
+    assert page.text.index("quick has the lowest task time") < page.text.index("Task time, mean")
+    assert "too short to judge" in page.text and "Useful tokens are" in page.text
 
 
 def test_a_servers_text_stays_text_even_with_nothing_measured(tmp_path):
@@ -66,7 +68,7 @@ def test_a_servers_text_stays_text_even_with_nothing_measured(tmp_path):
 
 
 def test_only_a_page_may_be_replaced(tmp_path):
-    write_report({"a": result_of()}, tmp_path / "earlier")
+    write_report({"a": [result_of()]}, tmp_path / "earlier")
     check_destination(tmp_path / "earlier")
     (tmp_path / "trace.jsonl").write_text("{}")
     with pytest.raises(UserError, match="is no report"):
@@ -82,4 +84,4 @@ async def test_bench_writes_a_report_that_says_it_was_measured(tmp_path):
         process = await asyncio.create_subprocess_exec(*command, "--report", tmp_path / "r.html")
         assert await process.wait() == 0
     page = read_page(tmp_path / "r.html")
-    assert "Measured for 1 s" in page.text and "Output, tokens/s" in page.plots
+    assert "Measured for 1 s" in page.text and "Task time, s (lower is better)" in page.plots

@@ -49,6 +49,8 @@ def test_the_policy_aims_at_the_slo_that_it_is_judged_by():
 def test_tier_sizes_are_the_hosts(tmp_path):
     flags = [*arguments(tmp_path), "--workers=2", "--agents=16"]
     assert simulate(*flags, "--dram=8MiB", "--disk-size=16MiB") == simulate(*flags)
+    apart = simulate(*flags, "--hosts=2", "--dram=4MiB", "--duration=1")
+    assert apart["model"].endswith("2 workers on 2 hosts, each with 4 MiB DRAM, 8 MiB disk")
     reuse = simulate(*flags, "--dram=0")["reuse"]
     assert reuse["dram"] == reuse["disk"] == 0
 
@@ -56,9 +58,20 @@ def test_tier_sizes_are_the_hosts(tmp_path):
 def test_the_table_and_the_report_hold_every_preset(tmp_path):
     report = tmp_path / "report.html"
     printed = coda("simulate", *arguments(tmp_path), "--policy=vllm,coda", "--report", report)
-    assert printed.startswith("Simulated for 15 s")
-    assert printed.splitlines()[1].split() == ["vllm", "coda"]
+    words, table = printed.split("Simulated for 15 s")
+    assert "over the same" in words.splitlines()[0] and "too short to judge" in words
+    assert table.splitlines()[1].split()[:2] == ["vllm", "coda"]
     assert read_page(report).cells[:2] == ["vllm", "coda"]
+
+
+def test_several_seeds_are_compared_together_and_again_from_their_json(tmp_path):
+    flags = [*arguments(tmp_path), "--agents=4", "--duration=5", "--seed=1"]
+    printed = simulate(*flags, "--policy=vllm,coda", "--seeds=2")
+    assert [run["load"]["seed"] for run in printed["runs"]["coda"]] == [1, 2]
+    assert printed["results"]["coda"] == printed["runs"]["coda"][0]
+    (tmp_path / "runs.json").write_text(json.dumps(printed))
+    again = json.loads(coda("compare", tmp_path / "runs.json", "--json"))
+    assert again["comparison"] == printed["comparison"] and again["comparison"]["runs"] == 2
 
 
 def test_a_tier_that_the_profile_did_not_time_is_said_to_be_assumed(tmp_path):
@@ -80,6 +93,7 @@ def test_another_vllm_is_named(command, monkeypatch):
         (["--setup", "x" * 5000], "Unknown setup"),
         (["--setup", __file__], "is damaged"),
         (["--policy=coda,fastest"], "Unknown policy 'fastest'"),
+        (["--workers=3", "--hosts=2"], "cannot be divided evenly"),
         (["--dram=lots"], "not a size"),
         (["--dram=1MiB"], "must hold a block of 24 MiB"),
         (["--dram=9000TB"], "At most 96 TiB"),

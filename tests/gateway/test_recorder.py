@@ -1,4 +1,5 @@
 import asyncio
+import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,19 @@ async def test_recorded_traffic_reads_back_as_a_trace_without_text(path, stream,
         assert [r.after_compaction for r in session] == [False, False, True]
         assert session[0].gap_ms >= 25
         assert session[-1].gap_ms is None
+
+
+def test_a_user_is_one_developer_across_restarts(tmp_path):
+    lines = []
+    for users in (["a1", "b2"], ["b2", None]):
+        recorder, now_s = Recorder(max_sessions=0), time.monotonic()
+        for user in users:
+            recorder.add("s", 10, 1, [], now_s - 60, now_s, user=user)
+        lines += recorder.lines
+    (tmp_path / "trace").write_bytes(b"".join(lines))
+    rounds = [session[0] for session in read_trace([tmp_path / "trace"]).sessions]
+    assert [round_.developer for round_ in rounds] == [0, 1, 1, None]
+    assert rounds[0].sent_at_ms / 1e3 == pytest.approx(time.time() - 60, abs=30)
 
 
 def test_sessions_past_the_bound_are_written_out():

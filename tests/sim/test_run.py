@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from vllm.config.model import DEFAULT_RENDERER_NUM_WORKERS
 
 from benchmarks.simulated import paper_runs
 from coda.bench.compare import compare
@@ -12,6 +13,7 @@ from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
 from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
+from coda.sim.front_end import CHAT, NUM_THREADS, FrontEndCosts
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
 from testkit.command import coda
@@ -64,12 +66,40 @@ def test_a_lone_agent_takes_the_times_of_the_setup():
     def ms(start_s, end_s):
         return pytest.approx((end_s - start_s) * 1e3)
 
-    assert NETWORK_MS + STATE.prefill.tokens(200) == ms(first.sent_s, first.first_token_s)
+    assert NETWORK_MS + 200 * CHAT.ms_per_token + STATE.prefill.tokens(200) == ms(
+        first.sent_s, first.first_token_s
+    )
     assert sum(20 + 0.01 * n for n in range(201, 210)) == ms(first.first_token_s, first.ended_s)
     assert ms(first.ended_s, second.sent_s) == 3000
     assert second.cached_tokens == 192
     prefill_ms = STATE.prefill.with_context(58, 192)
-    assert NETWORK_MS + prefill_ms == ms(second.sent_s, second.first_token_s)
+    assert NETWORK_MS + 250 * CHAT.ms_per_token + prefill_ms == ms(
+        second.sent_s, second.first_token_s
+    )
+
+
+@pytest.mark.parametrize(("is_fast", "front_s"), [(False, 2.1), (True, 0.6)])
+def test_requests_queue_for_the_front_ends_threads_in_every_round(is_fast, front_s):
+    assert NUM_THREADS == DEFAULT_RENDERER_NUM_WORKERS
+    given, costs = load(NUM_THREADS + 1, scale=1, duration_s=1), FrontEndCosts(100, 20, 5)
+    policy = replace(PRESETS["vllm"], fast_tokenizer=is_fast)
+    simulation = Simulation([[Round(100, 1, (), 0)] * 9], given, SETUP, policy, front_end=costs)
+    simulation.run(Slo())
+    *together, last, repeated = (r.record.ttft_s(6) for r in simulation.rounds[: NUM_THREADS + 2])
+    assert all(front_s < ttft_s < front_s + 0.2 for ttft_s in together)
+    assert 2 * front_s < last < 2 * front_s + 0.2
+    assert repeated > front_s
+
+
+def test_a_session_that_moves_finds_its_kv_only_on_the_same_host():
+    def second_round(num_hosts):
+        session, given = [Round(320, 1, (), 1000), Round(400, 1)], load(1, scale=1, duration_s=1)
+        simulation = Simulation([session], given, SETUP, PRESETS["vllm"], 2, num_hosts=num_hosts)
+        simulation.run(Slo())
+        assert len({worker.host for worker in simulation.workers}) == num_hosts
+        return simulation.rounds[1].record
+
+    assert (second_round(1).cached_tokens, second_round(2).cached_tokens) == (320, 0)
 
 
 def test_a_seed_gives_one_result_in_every_process_and_another_seed_another(tmp_path):

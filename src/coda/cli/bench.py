@@ -94,7 +94,7 @@ def bench(
     else:
         print_result(result)
     if report:
-        write_report({"Measured": result}, report)
+        write_report({"Measured": [result]}, report)
     if interrupted.is_set():
         raise typer.Exit(INTERRUPTED_EXIT_CODE)
     if result.failed and not result.requests:

@@ -6,6 +6,7 @@ import typer
 
 from coda.cli import trace
 from coda.cli.bench import bench
+from coda.cli.compare import compare
 from coda.cli.connect import connect
 from coda.cli.doctor import doctor
 from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
@@ -32,7 +33,7 @@ app = typer.Typer(
 for command in (serve, worker, profile, doctor, flags):
     app.command(cls=CommandWithSettings, context_settings=PASS_UNKNOWN_FLAGS)(command)
 app.command(cls=CommandWithSettings)(gateway)
-for command in (switch, scale, connect, bench, simulate, plan):
+for command in (switch, scale, connect, bench, compare, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")
 

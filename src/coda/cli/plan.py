@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from coda.cli import load as flags
 from coda.cli.engine_flags import SloFlags, Switches, as_flags
 from coda.cli.groups import with_groups
-from coda.cli.simulate import CaseFlags, ReportPath, print_table, show_progress
+from coda.cli.simulate import CaseFlags, ReportPath, show_progress
 from coda.settings import format_size
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def plan(
 ) -> None:
     """Find how many agents a setup serves within the SLO, and what more hardware would buy."""
     from coda.bench.report_page import check_destination
-    from coda.cli.results import plain_console, print_json
+    from coda.cli.results import plain_console, print_json, print_table
     from coda.sim import plan_report
     from coda.sim.plan import make_plan
 
@@ -61,13 +61,17 @@ def _serve_line(case: "Case", preset: str, switches: list[str]) -> str:
 
     def host_size(worker_bytes: int) -> str:
         return (
-            format_size(worker_bytes * case.num_workers).replace(" ", "") if worker_bytes else "0"
+            format_size(worker_bytes * case.workers_per_host).replace(" ", "")
+            if worker_bytes
+            else "0"
         )
 
     capacity, (model, *vllm_flags) = case.setup.capacity, case.setup.serve_arguments
     words = ["coda", "serve", model]
     if case.num_workers > 1:
         words.append(f"--workers={case.num_workers}")
+    if case.num_hosts > 1:
+        words.append("--ray=auto")
     words += [f"--policy={preset}", *switches, f"--dram={host_size(capacity.dram_bytes)}"]
     if capacity.disk_bytes:
         words += [f"--disk={DISK_FOLDER}", f"--disk-size={host_size(capacity.disk_bytes)}"]

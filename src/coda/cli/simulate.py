@@ -14,7 +14,6 @@ from coda.settings import DEFAULT_PRESET, PRESETS, Routing, parse_size
 from coda.sim import DEFAULT_SETUP
 
 if TYPE_CHECKING:
-    from coda.bench.report_page import Table
     from coda.sim.batch import Case
 
 ReportPath = Annotated[
@@ -33,16 +32,19 @@ class CaseFlags:
             help="a100-qwen3-30b, 8xa100-qwen3-235b, h100-qwen3-30b, or a profile's path.",
         ),
     ] = DEFAULT_SETUP
-    workers: Annotated[int, Option(min=1, max=256, help="How many workers, all on one host.")] = 1
+    workers: Annotated[int, Option(min=1, max=256, help="How many workers in all.")] = 1
+    hosts: Annotated[
+        int, Option(min=1, max=256, help="The workers are divided evenly among so many hosts.")
+    ] = 1
     policy: Annotated[
         list[str] | None,
         Option(help=f"{', '.join(PRESETS)}. Give several to compare. Default: {DEFAULT_PRESET}."),
     ] = None
     dram: Annotated[
-        str | None, Option(metavar="SIZE", help="The host's DRAM for KV. Default: the setup's.")
+        str | None, Option(metavar="SIZE", help="Each host's DRAM for KV. Default: the setup's.")
     ] = None
     disk_size: Annotated[
-        str | None, Option(metavar="SIZE", help="The host's disk for KV. Default: the setup's.")
+        str | None, Option(metavar="SIZE", help="Each host's disk for KV. Default: the setup's.")
     ] = None
     background_agents: flags.BackgroundAgents = 0
     seed: flags.Seed = 0
@@ -82,9 +84,13 @@ class CaseFlags:
             warmup_s=self.warmup,
             duration_s=self.duration,
         )
+        per_host = setups.workers_per_host(self.workers, self.hosts)
         sizes = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
-        setup = setups.with_tiers(setups.find(self.setup), self.workers, *sizes)
-        return {name: Case(load, setup, p, self.workers, slo) for name, p in policies.items()}
+        setup = setups.with_tiers(setups.find(self.setup), per_host, *sizes)
+        return {
+            name: Case(load, setup, p, self.workers, slo, self.hosts)
+            for name, p in policies.items()
+        }
 
 
 @with_groups
@@ -93,6 +99,9 @@ def simulate(
     trace: flags.TracePaths = None,
     agents: flags.Agents = None,
     rate: flags.Rate = None,
+    seeds: Annotated[
+        int, Option(min=1, max=100, help="Run each preset on this many seeds, from --seed on.")
+    ] = 1,
     given: CaseFlags,
     aim: SloFlags,
     switches: Switches,
@@ -100,10 +109,9 @@ def simulate(
     report: ReportPath = None,
 ) -> None:
     """Replay coding agents against the real scheduler, on a virtual clock. It needs no GPU."""
-    from coda.bench import report as reports
-    from coda.bench.metrics import RESULT_VERSION
+    from coda.bench.report import write_report
     from coda.bench.report_page import check_destination
-    from coda.cli.results import plain_console, print_json, print_result
+    from coda.cli.results import comparison_json, print_comparison, print_json, print_result
     from coda.sim import batch
 
     if agents is None and rate is None:
@@ -112,33 +120,25 @@ def simulate(
     check_destination(report)
     sessions = flags.read_sessions(trace)
     show_progress(f"Simulating {given.warmup + given.duration:,.0f} s under {', '.join(cases)}")
-    answers = batch.run_all(sessions, [*cases.values()], batch.simulate)
-    results = dict(zip(cases, answers, strict=True))
+    seeded = [
+        replace(case, load=replace(case.load, seed=case.load.seed + offset))
+        for case in cases.values()
+        for offset in range(seeds)
+    ]
+    answers = list(batch.run_all(sessions, seeded, batch.simulate))
+    runs = {name: answers[i * seeds : (i + 1) * seeds] for i, name in enumerate(cases)}
 
-    first = next(iter(results.values()))
-    if len(results) == 1:
-        (print_json if as_json else print_result)(first)
+    if len(answers) == 1:
+        (print_json if as_json else print_result)(answers[0])
     elif as_json:
-        print_json({"version": RESULT_VERSION, "simulated": True, "results": results})
+        firsts = {"results": {name: results[0] for name, results in runs.items()}}
+        print_json(comparison_json(runs) | firsts | ({"runs": runs} if seeds > 1 else {}))
     else:
-        print_table(reports.headline(first), reports.comparison(results))
-        plain_console().print(*reports.remarks(results.values()), sep="\n", soft_wrap=True)
+        print_comparison(runs)
     if report:
-        reports.write_report(results, report)
+        write_report(runs, report)
 
 
 def show_progress(progress: str) -> None:
     if sys.stderr.isatty():
         print(f"{progress}...", file=sys.stderr, flush=True)
-
-
-def print_table(caption: str, rows: "Table") -> None:
-    from coda.cli.results import number_table, plain_console
-
-    console, table = plain_console(), number_table(*rows[0])
-    for row in rows[1:]:
-        table.add_row(*row)
-    console.width = max(console.width, 32 + 12 * len(rows[0]))  # Narrower would cut figures off.
-    console.print(caption, style="bold", soft_wrap=True)
-    console.print(table)
-    console.print()

@@ -13,6 +13,7 @@ from coda.gateway.net.client import Client
 from coda.gateway.net.link import ConnectError, LinkError
 from coda.gateway.reporting.metrics import Metrics
 from coda.gateway.reporting.recorder import Recorder
+from coda.gateway.request.access import ANYONE
 from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import Reply
 from coda.gateway.workers.events import Observers, log_failure
@@ -193,7 +194,8 @@ class Relay:
             counts = placed.num_tokens, reply.output_tokens
             times = self._round.started_at, time.monotonic()
             is_exact = reply.prompt_tokens and reply.has_output_count
-            shared.recorder.add(call.session, *counts, tools, *times, is_estimated=not is_exact)
+            user = None if call.caller is ANYONE else call.caller.id
+            shared.recorder.add(call.session, *counts, tools, *times, not is_exact, user)
 
 
 def _as_failure(error: LinkError | WorkerError) -> ApiError:

@@ -19,6 +19,7 @@ from coda.engine.compat import versions
 from coda.errors import UserError
 from coda.settings import Policy, Slo
 from coda.sim import DEFAULT_SETUP, setups
+from coda.sim.front_end import CHAT, FrontEndCosts
 from coda.traces.model import Session
 
 C = TypeVar("C")
@@ -34,17 +35,29 @@ class Case:
     policy: Policy
     num_workers: int = 1
     slo: Slo = field(default_factory=Slo)
+    num_hosts: int = 1
+    front_end: FrontEndCosts = CHAT
+
+    @property
+    def workers_per_host(self) -> int:
+        return setups.workers_per_host(self.num_workers, self.num_hosts)
 
 
 def simulate(sessions: Sequence[Session], case: Case) -> Result:
     from coda.sim.run import Simulation
 
-    result = Simulation(sessions, case.load, case.setup, case.policy, case.num_workers).run(
-        case.slo
+    simulation = Simulation(
+        sessions,
+        case.load,
+        case.setup,
+        case.policy,
+        case.num_workers,
+        num_hosts=case.num_hosts,
+        front_end=case.front_end,
     )
     return replace(
-        result,
-        model=setups.describe(case.setup, case.num_workers),
+        simulation.run(case.slo),
+        model=setups.describe(case.setup, case.num_workers, case.num_hosts),
         notes=setups.caveats(case.setup, case.policy),
     )
 

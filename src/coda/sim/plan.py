@@ -6,6 +6,7 @@ from math import ceil
 from statistics import fmean
 
 from coda.bench.metrics import Result
+from coda.bench.report import left_out
 from coda.bench.workload import MAX_AGENTS, Workload
 from coda.settings import PRESETS, Admission, format_size
 from coda.sim import setups
@@ -89,10 +90,9 @@ def make_plan(
     notes = [*best.result.notes]
     if not best.agents:
         notes.append("Even one agent misses the SLO. Loosen it, or choose a faster setup.")
-    if best.result.rounds_left_out:
-        notes.append(f"Left out {best.result.rounds_left_out:,} rounds over the context limit.")
+    notes += left_out(best.result)
     return Plan(
-        setup=setups.describe(case.setup, case.num_workers),
+        setup=setups.describe(case.setup, case.num_workers, case.num_hosts),
         agents=best.agents,
         policy=best.policy,
         tau_ms=_better_tau(sessions, case, sweep) if has_tau else None,
@@ -122,9 +122,15 @@ def _upgrades(case: Case) -> dict[str, Case]:
         return replace(case, setup=replace(case.setup, capacity=sizes))
 
     more_dram = 2 * (capacity.dram_bytes or capacity.gpu_bytes)
-    upgrades = {f"{format_size(more_dram * count)} DRAM": resized(more_dram, capacity.disk_bytes)}
+    upgrades = {
+        f"{format_size(more_dram * case.workers_per_host)} DRAM": resized(
+            more_dram, capacity.disk_bytes
+        )
+    }
     if more_disk := 2 * capacity.disk_bytes or 4 * capacity.dram_bytes:
-        upgrades[f"{format_size(more_disk * count)} disk"] = resized(capacity.dram_bytes, more_disk)
+        upgrades[f"{format_size(more_disk * case.workers_per_host)} disk"] = resized(
+            capacity.dram_bytes, more_disk
+        )
     agents = min(2 * (case.load.agents or 1), MAX_AGENTS)
     upgrades[f"{2 * count} workers"] = replace(with_agents(case, agents), num_workers=2 * count)
     return upgrades
@@ -135,8 +141,8 @@ def _option(label: str, policy: str, case: Case, found: Capacity) -> Option:
         label=label,
         policy=policy,
         workers=case.num_workers,
-        dram_bytes=case.setup.capacity.dram_bytes * case.num_workers,
-        disk_bytes=case.setup.capacity.disk_bytes * case.num_workers,
+        dram_bytes=case.setup.capacity.dram_bytes * case.workers_per_host,
+        disk_bytes=case.setup.capacity.disk_bytes * case.workers_per_host,
         agents=found.agents,
         result=found.result,
         runs=found.runs,

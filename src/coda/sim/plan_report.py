@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from coda.bench.metrics import Result
-from coda.bench.report import bars, conditions, figure
+from coda.bench.report import bars, conditions
 from coda.bench.report_page import Page, Table
+from coda.bench.verdict import figure
 from coda.sim.plan import Option, Plan
 
 _COLUMNS = ("In SLO, %", "SLO tokens/s", "TTFT p95, s", "Longest wait, s")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+import msgspec
+
 from coda.bench.metrics import CacheCounts, Record, Result, summarize
 from coda.bench.workload import Agent, Load, Step, Workload
 from coda.costs.setup import Setup
@@ -19,17 +21,18 @@ from coda.policy.routing import Decision, Router
 from coda.settings import Policy, Slo
 from coda.sim import setups
 from coda.sim.conversation import Conversation
+from coda.sim.front_end import CHAT, FrontEnd, FrontEndCosts
 from coda.traces.model import Session
 from coda.wire import Snapshot, session_id
 
 NETWORK_MS = 1.0
-"""From a client to its worker's scheduler, and for the report that a round has ended."""
+"""From a client to its worker's front end, and for the report that a round has ended."""
 
 
 class Worker(WorkerState):
-    def __init__(self, engine: VirtualWorker) -> None:
+    def __init__(self, engine: VirtualWorker, front_end: FrontEnd, host_name: str) -> None:
         super().__init__()
-        self.engine = engine
+        self.engine, self.front_end, self.host_name = engine, front_end, host_name
 
 
 @dataclass(slots=True)
@@ -45,7 +48,7 @@ class Round:
 
 
 class Simulation:
-    """All workers are on one host, and each has the setup's capacity."""
+    """Each worker has the setup's capacity, and shares its DRAM and disk with those of its host."""
 
     def __init__(
         self,
@@ -55,15 +58,21 @@ class Simulation:
         policy: Policy,
         num_workers: int = 1,
         *,
+        num_hosts: int = 1,
+        front_end: FrontEndCosts = CHAT,
         skip: bool = True,
     ) -> None:
         capacity = setup.capacity
         self.workload = Workload(sessions, setups.fitted(load, setup))
         self.clock, self.rounds = Clock(), list[Round]()
-        host = Host(self.clock, VirtualDisk(capacity.disk_bytes * num_workers))
-        self.workers = [
-            Worker(VirtualWorker(setup, policy, host, skip=skip)) for _ in range(num_workers)
-        ]
+        per_host = setups.workers_per_host(num_workers, num_hosts)
+        self.workers: list[Worker] = []
+        for number in range(num_hosts):
+            host = Host(self.clock, VirtualDisk(capacity.disk_bytes * per_host))
+            for _ in range(per_host):
+                engine = VirtualWorker(setup, policy, host, skip=skip)
+                front = FrontEnd(self.clock, front_end, is_fast=policy.fast_tokenizer)
+                self.workers.append(Worker(engine, front, f"host-{number}"))
         self._placement = Placement(self.workers, Router(policy.routing))
         self._block_size, self._request_ids = capacity.block_size, count()
         self._num_steps = 0  # In the window. A step counts once for each request that it served.
@@ -138,13 +147,16 @@ class Simulation:
             on_end=on_end,
         )
         self.rounds.append(Round(agent, session, step, record, ticket.decision, job.hit_tokens))
-        clock.after(NETWORK_MS, partial(engine.submit, job))
+        front_end, submit = ticket.decision.worker.front_end, partial(engine.submit, job)
+        clock.after(NETWORK_MS, partial(front_end.prepare, step.prompt_tokens, submit))
 
     def _poll(self, worker: Worker) -> None:
         """As the gateway does: one question at a time, and a pause after each answer."""
         poll = self._placement.begin_poll(worker)
 
         def on_answer(snapshot: Snapshot) -> None:
+            if snapshot.host:  # It names the real machine, which all simulated workers are on.
+                snapshot = msgspec.structs.replace(snapshot, host=worker.host_name)
             self._placement.end_poll(worker, poll, snapshot)
             self.clock.after(Timing().snapshot_interval_s * 1e3, partial(self._poll, worker))
 

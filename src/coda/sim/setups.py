@@ -57,6 +57,15 @@ def from_profile(profile: profiles.Profile, name: str) -> Setup:
     )
 
 
+def workers_per_host(num_workers: int, num_hosts: int) -> int:
+    if num_workers % num_hosts:
+        raise UserError(
+            f"--workers {num_workers} cannot be divided evenly among --hosts {num_hosts}. "
+            "Give the number of workers on all hosts together."
+        )
+    return num_workers // num_hosts
+
+
 def with_tiers(
     setup: Setup, num_workers: int, dram_bytes: int | None, disk_bytes: int | None
 ) -> Setup:
@@ -85,13 +94,15 @@ def fitted(load: Load, setup: Setup) -> Load:
     return replace(load, max_context=min(load.max_context or longest, longest))
 
 
-def describe(setup: Setup, num_workers: int) -> str:
+def describe(setup: Setup, num_workers: int, num_hosts: int = 1) -> str:
     capacity = setup.capacity
     dram, disk = (
-        format_size(size * num_workers) if size else "no"
+        format_size(size * num_workers // num_hosts) if size else "no"
         for size in (capacity.dram_bytes, capacity.disk_bytes)
     )
     workers = "1 worker" if num_workers == 1 else f"{num_workers} workers"
+    if num_hosts > 1:
+        return f"{setup.name}, {workers} on {num_hosts} hosts, each with {dram} DRAM, {disk} disk"
     return f"{setup.name}, {workers}, {dram} DRAM, {disk} disk"
 
 

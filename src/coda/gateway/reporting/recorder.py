@@ -1,9 +1,10 @@
-"""Writing the gateway's traffic as a trace: lengths, gaps and tool names, never text."""
+"""Writing the gateway's traffic as a trace: lengths, times, tool names and user ids, never text."""
 
 import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class _LastRound:
     round: Round
     ended_s: float
     is_estimated: bool
+    user: str | None
 
 
 class Recorder:
@@ -50,15 +52,19 @@ class Recorder:
         started_s: float,
         ended_s: float,
         is_estimated: bool = False,
+        user: str | None = None,
     ) -> None:
+        """Times are on the monotonic clock. `user` is an id that outlasts a restart, not a name."""
         round_ = Round(input_tokens, output_tokens, tuple(ToolCall(tool_name(t)) for t in tools))
+        round_.sent_at_ms = round((time.time() - time.monotonic() + started_s) * 1000)
         if previous := self._last.pop(session or "", None):
             previous.round.gap_ms = round(max(started_s - previous.ended_s, 0) * 1000, 1)
             infer_compactions([previous.round, round_])
             self._write(previous)
-            last = _LastRound(previous.session, previous.index + 1, round_, ended_s, is_estimated)
+            number, index = previous.session, previous.index + 1
         else:
-            last = _LastRound(next(self._numbers), 0, round_, ended_s, is_estimated)
+            number, index = next(self._numbers), 0
+        last = _LastRound(number, index, round_, ended_s, is_estimated, user)
         if session is None:
             self._write(last)
         else:
@@ -73,7 +79,8 @@ class Recorder:
         row = {"session": str(last.session), "round": last.index}
         if last.is_estimated:
             row["tokens_estimated"] = True
-        self.lines.append(msgspec.json.encode(row | msgspec.structs.asdict(last.round)) + b"\n")
+        row |= msgspec.structs.asdict(last.round) | {"developer": last.user}
+        self.lines.append(msgspec.json.encode(row) + b"\n")
 
 
 def open_trace(path: Path) -> BinaryIO:
