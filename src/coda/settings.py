@@ -140,6 +140,8 @@ class Policy:
     speculation: Speculation = Speculation.OFF
     fast_tokenizer: bool = False
     """Tokenize with `fastokens`, where it gives the same ids."""
+    reuse_hashes: bool = False
+    """Remember the block hashes of recent prompts, and hash only a round's new tokens."""
     tuned_backend: bool = False
     """Use the attention backend of vLLM's that verifies drafts fastest, not its default one."""
     queueing: Queueing = Queueing()
@@ -205,6 +207,7 @@ PRESETS = {
         speculation=Speculation.AUTO,
         size_drafts=True,
         fast_tokenizer=True,
+        reuse_hashes=True,
         tuned_backend=True,
     ),
 }

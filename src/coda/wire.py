@@ -42,6 +42,8 @@ ADMIN_KEY_VARIABLE = "CODA_ADMIN_KEY"
 
 LOG_MARK = "[coda]"
 """Marks Coda's lines in a worker's log."""
+TEMPLATE_LOG_PREFIX = "Chat template:"
+"""Begins the line that says what the model's chat template makes a worker compute again."""
 
 SNAPSHOT_PATH = "/coda/snapshot"
 """GET: a `Snapshot`. Unmodified vLLM answers 404.
@@ -243,6 +245,14 @@ class Switch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     observe: bool | None = None
 
 
+class TemplateVerdict(msgspec.Struct, frozen=True):
+    """Whether the chat template lets each round reuse the last one's prompt and output."""
+
+    keeps_prefix: bool | None = None
+    """None if that could not be checked."""
+    detail: str = ""
+
+
 class Status(msgspec.Struct, frozen=True, kw_only=True):
     coda_version: str = ""
     preset: str = ""
@@ -251,9 +261,10 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """In force: `admission`, `pause`, `classes`, `reclaim`, `prefetch`, `attention`, `drafts`,
     `tiers` and `layout`."""
     failed: list[str] = []
-    """The parts that are off after an exception: `policies`, `attention` or `waits`."""
+    """The parts that are off after an exception: `policies`, `attention`, `waits`, `hashes`."""
     off: list[str] = []
     """The parts that were off from the start, because of this release of vLLM or its flags."""
     notes: list[str] = []
     """What has fallen back, or needs a restart, and why."""
+    chat_template: TemplateVerdict | None = None
     observed: dict[str, int] = {}

@@ -75,6 +75,12 @@ class Switches(DraftFlags):
     reclaim: Annotated[Reclaim | None, Option(help="How KV is evicted from a full tier.")] = None
     prefetch: Annotated[bool | None, Option(help="Read KV from disk while queued.")] = None
     attention: Annotated[Attention | None, Option(help="How attention divides a step.")] = None
+    fast_tokenizer: Annotated[
+        bool | None, Option(help="Tokenize with fastokens, where it gives the same ids.")
+    ] = None
+    reuse_hashes: Annotated[
+        bool | None, Option(help="Hash only the blocks that a round adds to a recent prompt.")
+    ] = None
 
     patience: Annotated[
         float | None, Option(help="Mean waits added to --max-wait-ms under slo-first.")

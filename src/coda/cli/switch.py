@@ -44,6 +44,8 @@ def switch(
         print(f"  {name:<26} {count:>14,}")
     if status.failed:
         print(f"Failed, and off until a restart: {', '.join(status.failed)}. See the worker's log.")
+    if status.chat_template and status.chat_template.keeps_prefix is False:
+        print(f"Chat template: {status.chat_template.detail}")
     for note in status.notes:
         print(note)
 

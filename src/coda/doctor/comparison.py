@@ -105,7 +105,16 @@ class Comparison:
         if status.mode == wire.ACTIVE:
             await self._reuse(server, reference, status)
         if not self._is_invariant:
+            self._judge_template(status.chat_template or wire.TemplateVerdict(detail="It is off."))
             await self._describe(server, status)
+
+    def _judge_template(self, verdict: wire.TemplateVerdict) -> None:
+        if verdict.keeps_prefix:
+            self._add("chat template", True, verdict.detail)
+        elif verdict.keeps_prefix is None:
+            self._findings.skip("chat template", verdict.detail)
+        else:
+            self._findings.warn("chat template", verdict.detail)
 
     async def _reuse(self, server: Server, reference: _Reference, status: wire.Status) -> None:
         [prompt, *_] = reference.prompts
@@ -162,5 +171,6 @@ class Comparison:
 
     def _note(self, line: str) -> None:
         line = line.removeprefix(": ")
-        if not (self._is_invariant or line.startswith(("Switched", "KV is also kept"))):
+        said_elsewhere = "Switched", "KV is also kept", wire.TEMPLATE_LOG_PREFIX
+        if not (self._is_invariant or line.startswith(said_elsewhere)):
             self._findings.note(line)

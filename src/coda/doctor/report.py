@@ -10,6 +10,8 @@ class Result(StrEnum):
     OK = "ok"
     FAILED = "failed"
     SKIPPED = "skipped"
+    WARNING = "warning"
+    """The output is right, but something costs time."""
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -42,6 +44,9 @@ class Findings:
 
     def skip(self, name: str, why: str) -> None:
         self._record(Check(name, Result.SKIPPED, why))
+
+    def warn(self, name: str, detail: str) -> None:
+        self._record(Check(name, Result.WARNING, detail))
 
     def note(self, line: str) -> None:
         if line not in self.report.notes:

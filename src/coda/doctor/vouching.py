@@ -32,6 +32,7 @@ def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
         # Only recurrent layers show whether stores are kept in order.
         "hybrid": "mamba" in active["layout"] and stored_kv.NAME in passed,
         "attention": has_gpu and " steps" in active["attention"],
+        "prompts": active["tokenizer"] == "fastokens",
         "lora": False,  # No check loads an adapter.
     }
     parts = {part for part in tried if is_exercised.get(part, True)} | support.vouched()

@@ -16,9 +16,10 @@ from coda.engine.admission.queue import WaitingQueue, with_head
 from coda.engine.admission.state_costs import state_costs
 from coda.engine.compat import batch
 from coda.engine.compat.view import SchedulerView
-from coda.engine.config import load_profile
+from coda.engine.config import load_profile, worker_settings
 from coda.engine.control import telemetry
 from coda.engine.controller import Controller
+from coda.engine.prompts.hashes import RememberingHasher
 from coda.engine.tiers.stack import Tiers
 from coda.errors import UserError
 
@@ -32,6 +33,12 @@ def create(
     profile = load_profile(vllm_config)  # Outside the guard: the user must mend a wrong one.
     if "telemetry" not in without:
         telemetry.install()
+    if "prompts" not in without:
+        from coda.engine.compat.prompt_path import wrap_block_hasher
+
+        settings = worker_settings(vllm_config)
+        reuses = settings.policy.reuse_hashes and not settings.observe
+        wrap_block_hasher(RememberingHasher if reuses else None)
 
     def controller(view: SchedulerView) -> Controller:
         if tiers := None if "dram" in without else Tiers.of(view.connector):

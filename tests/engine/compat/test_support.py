@@ -31,6 +31,7 @@ def install(monkeypatch, tmp_path):
 def doctor(*failed, layout="full attention", mechanisms=ALL_ON):
     findings = Findings(lambda check: None)
     findings.report.active = {"layout": layout, "attention": "vLLM's own", **mechanisms}
+    findings.report.active["tokenizer"] = "fastokens"
     for name in (*LIVE_CHECKS, stored_kv.NAME):
         findings.add(name, name not in failed)
     vouching.vouch(findings, set(PARTS), has_gpu=True)

@@ -99,6 +99,12 @@ PARTS = {
         "control.front control.telemetry control.switching control.watchdog attention.report",
         "EngineCore AsyncLLM AttentionGroup AsyncMPClient BackgroundResources WorkerBase",
     ),
+    "prompts": Part(
+        "each prompt is tokenized and hashed in full, and the chat template is not checked",
+        "compat.prompt_path prompts.front_end prompts.served_template prompts.hashes",
+        "AsyncLLM BaseHfRenderer OnlineRenderer TokenizeParams core",
+        needs=("telemetry",),
+    ),
     "attention": Part(
         "attention on a GPU is vLLM's own",
         "attention.gpu attention.gpu_worker attention.selection",

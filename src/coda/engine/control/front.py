@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -23,6 +23,9 @@ from coda.engine.control.watchdog import Watchdog
 from coda.engine.start import additions
 from coda.errors import UserError
 from coda.settings import preset
+
+if TYPE_CHECKING:
+    from coda.engine.prompts.front_end import FrontEnd
 
 MAX_BODY_BYTES = 8 << 20
 COUNTERS_TIMEOUT_S = 1.0
@@ -43,6 +46,7 @@ class WorkerFront:
         self._admin_key = os.environ.get(wire.ADMIN_KEY_VARIABLE)
         self._counters = _Counters()
         self._watchdog: Watchdog | None = None
+        self._front_end: FrontEnd | None = None
         get_prometheus_registry().register(self._counters)
         if "drafts" not in support.off():
             speculation.allow_beams_of_listed_tokens()
@@ -50,6 +54,8 @@ class WorkerFront:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         response, state = None, scope["app"].state
         self._watchdog = self._watchdog or Watchdog(state)
+        if scope["type"] == "lifespan" and state.args.scheduler_cls == additions.SCHEDULER:
+            self._start_front_end(state)
         if scope["type"] == "http" and self._watchdog.has_given_up:
             response = error(503, "The engine has stopped.")
         elif scope["type"] == "http" and state.args.scheduler_cls == additions.SCHEDULER:
@@ -61,6 +67,13 @@ class WorkerFront:
             except _Refusal as refusal:
                 response = error(*refusal.args)
         await (response or self._vllm)(scope, receive, send)
+
+    def _start_front_end(self, state: Any) -> None:
+        if "prompts" not in support.off():
+            from coda.engine.prompts.front_end import FrontEnd
+
+            self._front_end = FrontEnd(state)
+            get_prometheus_registry().register(self._front_end)
 
     async def _answer(self, request: Request) -> Response | None:
         """None for what vLLM answers."""
@@ -93,7 +106,10 @@ class WorkerFront:
             await _switch(request)
         elif request.method != "GET":
             return error(405, "Use GET or POST.")
-        return Response(await _ask(request.scope, "coda_status"), media_type="application/json")
+        status = msgspec.json.decode(await _ask(request.scope, "coda_status"), type=wire.Status)
+        if self._front_end:
+            status = await self._front_end.add_to(status)
+        return Response(msgspec.json.encode(status), media_type="application/json")
 
 
 async def _ask(scope: Scope, method: str, *args: object) -> Any:

@@ -5,6 +5,7 @@ from coda.engine.attention.report import AttentionReport
 from coda.engine.compat import versions
 from coda.engine.controller import Controller
 from coda.engine.log import logger
+from coda.engine.prompts import hashes
 from coda.settings import Admission, Attention, Policy, Reclaim, Speculation, preset
 
 SWITCHED = (
@@ -42,6 +43,7 @@ def failed(controller: Controller, attention: AttentionReport | None) -> list[st
         "policies": controller.guard.is_sound,
         "attention": attention is None or attention.is_sound,
         "waits": controller.waits_guard.is_sound,
+        "hashes": hashes.guard.is_sound,
     }
     return [part for part, is_sound in parts.items() if not is_sound]
 
