@@ -37,6 +37,7 @@ MAX_TOOL_NAME_CHARS = 128
 WORKER_KEY_VARIABLE = "CODA_WORKER_KEY"
 """If this is set, a worker demands this Bearer key on every route but `/health`."""
 
+API_KEY_VARIABLE = "CODA_API_KEY"
 ADMIN_KEY_VARIABLE = "CODA_ADMIN_KEY"
 """The Bearer key of the routes that change a running server. Without it they are off."""
 

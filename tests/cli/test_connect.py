@@ -6,9 +6,9 @@ import tomllib
 import pytest
 from typer.testing import CliRunner
 
-from coda.cli.connect import Server, _claude, _codex
 from coda.cli.main import app
 from coda.errors import UserError
+from coda.gateway.connect.settings import GUIDES, Client, Server
 from tests.gateway.mocks import MockWorker, rig_of, until
 
 KEY = "key-of-ann"
@@ -50,10 +50,35 @@ async def test_open_server_needs_no_key_and_a_small_window_is_pointed_out():
     assert "too small for an agent" in result.stderr
 
 
+async def test_claude_code_gets_every_family_no_tool_search_and_its_real_minimum():
+    for window, is_enough in ((32_768, False), (40_960, True)):
+        async with rig_of([MockWorker(window=window)]) as rig:
+            result = await connect("claude", f"--url={rig.url}")
+        assert ("needs at least 40,960" in result.stderr) != is_enough
+    variables = exported(result.stdout)
+    for family in ("FABLE", "OPUS", "SONNET", "HAIKU"):
+        assert variables[f"ANTHROPIC_DEFAULT_{family}_MODEL"] == "mock"
+    assert variables["ENABLE_TOOL_SEARCH"] == "false"
+    assert "auto mode" in result.stderr
+    assert not [name for name in variables if "AUTO_MODE" in name]
+
+
+async def test_gateway_serves_the_same_settings_as_text():
+    async with rig_of([MockWorker(models=["mock", "other"])], api_keys=[KEY]) as rig:
+        for client in Client:
+            printed = await connect(client, f"--url={rig.url}", "--model=other")
+            url = f"{rig.url}/connect/{client}?model=other"
+            served = await rig.client.get(url, headers={"x-api-key": KEY})
+            assert (served.content_type, await served.text()) == ("text/plain", printed.stdout)
+            assert "other" in printed.stdout and KEY not in printed.stdout
+            assert (await rig.client.get(url)).status == 401
+
+
 def test_models_name_stays_text():
     server = Server("http://127.0.0.1:8000", "a'b\"$(echo c)\n🙂", 8192, needs_key=False)
-    assert exported(_claude(server))["ANTHROPIC_MODEL"] == server.model
-    assert tomllib.loads(_codex(server))["model"] == server.model
+    assert exported(GUIDES["claude"].write(server))["ANTHROPIC_MODEL"] == server.model
+    assert exported(GUIDES["aider"].write(server))["AIDER_MODEL"].endswith(server.model)
+    assert tomllib.loads(GUIDES["codex"].write(server))["model"] == server.model
 
 
 async def test_each_reason_for_failing_is_named():

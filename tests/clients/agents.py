@@ -6,12 +6,12 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 from tests.gateway.answers import Turn
 
-AGENTS = ("claude", "codex", "opencode", "mini")
+AGENTS = ("claude", "codex", "opencode", "qwen", "cline", "mini")
+"""Those that call tools. Aider does not."""
 KEY = "made-up-key"
 TASK = "Append three lines to notes.txt."
 COMMANDS = [f"echo line-{number} | tee -a notes.txt" for number in range(3)]
@@ -32,6 +32,18 @@ _OFFLINE = {
         f"OPENCODE_DISABLE_{what}": "1"
         for what in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
     },
+    "qwen": {},
+    "cline": {
+        "CLINE_TELEMETRY_DISABLED": "1",
+        "CLINE_NO_AUTO_UPDATE": "1",
+        "CLINE_SESSION_BACKEND_MODE": "local",
+    },
+    "aider": {
+        "AIDER_ANALYTICS": "false",
+        "AIDER_CHECK_UPDATE": "false",
+        "AIDER_SHOW_RELEASE_NOTES": "false",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    },
     "mini": {
         "MSWEA_CONFIGURED": "true",
         "MSWEA_COST_TRACKING": "ignore_errors",
@@ -44,23 +56,42 @@ analytics.enabled = false
 feedback.enabled = false
 features.plugins = false
 """
-_CONNECT = f"{shlex.quote(sys.executable)} -m coda.cli connect"
-_SCRIPTS = {
-    "claude": f"""
-        settings=$({_CONNECT} claude --url $URL)
-        eval "$settings"
-        claude --print "$TASK" --allowedTools Bash""",
+_QWEN_OFFLINE = (
+    '{"privacy": {"usageStatisticsEnabled": false}, "general": {"enableAutoUpdate": false}}'
+)
+_CONNECT = 'curl -fsS -H "Authorization: Bearer $CODA_API_KEY" $URL/connect'
+_SETUPS = {
+    "claude": f'settings=$({_CONNECT}/claude); eval "$settings"',
     "codex": f"""
-        mkdir ~/.codex
-        {_CONNECT} codex --url $URL > ~/.codex/config.toml
-        echo {shlex.quote(_CODEX_OFFLINE)} >> ~/.codex/config.toml
-        codex exec --skip-git-repo-check --sandbox danger-full-access "$TASK" """,
-    "opencode": f"""
-        {_CONNECT} opencode --url $URL > opencode.json
-        opencode run "$TASK" """,
-    "mini": """
-        export HOSTED_VLLM_API_BASE=$URL/v1 HOSTED_VLLM_API_KEY=$CODA_API_KEY
-        mini --model hosted_vllm/mock --task "$TASK" --yolo --exit-immediately""",
+        mkdir -p ~/.codex
+        {_CONNECT}/codex > ~/.codex/config.toml
+        echo {shlex.quote(_CODEX_OFFLINE)} >> ~/.codex/config.toml""",
+    "opencode": f"{_CONNECT}/opencode > opencode.json",
+    "qwen": f"""
+        mkdir -p ~/.qwen
+        {_CONNECT}/qwen > ~/.qwen/settings.json
+        echo {shlex.quote(_QWEN_OFFLINE)} > ~/offline.json
+        export QWEN_CODE_SYSTEM_SETTINGS_PATH=~/offline.json
+        unset HTTP_PROXY HTTPS_PROXY  # It ignores NO_PROXY.""",
+    "cline": f"""
+        mkdir -p ~/.cline/data/settings
+        {_CONNECT}/cline > ~/.cline/data/settings/providers.json
+        export OPENAI_API_KEY=$CODA_API_KEY""",
+    # With a list of models' prices in its cache, Aider does not look for one.
+    "aider": f"""
+        mkdir -p ~/.aider/caches
+        echo '{{"none": {{}}}}' > ~/.aider/caches/model_prices_and_context_window.json
+        settings=$({_CONNECT}/aider); eval "$settings" """,
+    "mini": "export HOSTED_VLLM_API_BASE=$URL/v1 HOSTED_VLLM_API_KEY=$CODA_API_KEY",
+}
+START = {
+    "claude": 'claude --print "$TASK" --permission-mode default --allowedTools Bash',
+    "codex": 'codex exec --skip-git-repo-check --sandbox danger-full-access "$TASK"',
+    "opencode": 'opencode run "$TASK"',
+    "qwen": 'qwen --yolo "$TASK"',
+    "cline": 'cline --act --auto-approve true "$TASK"',
+    "aider": 'aider --no-git --yes-always --message "$TASK" notes.txt',
+    "mini": 'mini --model hosted_vllm/mock --task "$TASK" --yolo --exit-immediately',
 }
 
 
@@ -69,6 +100,8 @@ def shell_call(agent, command):
         "claude": ("Bash", {"command": command}),
         "codex": ("exec_command", {"cmd": command}),
         "opencode": ("bash", {"command": command, "description": "Append a line"}),
+        "qwen": ("run_shell_command", {"command": command, "is_background": False}),
+        "cline": ("run_commands", {"commands": [command]}),
         "mini": ("bash", {"command": command}),
     }[agent]
 
@@ -85,10 +118,10 @@ def next_turn(agent, seen):
     return Turn(LAST_WORDS)
 
 
-async def run_agent(agent, programs, url, folder):
-    """Sets it up from `coda connect`, runs the task in `folder`, and returns its output."""
+async def run_agent(agent, programs, url, folder, command=None):
+    """Sets it up from `/connect`, runs `command` or the task in `folder`, and returns the log."""
     home, log = folder / "home", folder / "home/agent.log"
-    home.mkdir()
+    home.mkdir(exist_ok=True)
     path = [*programs, Path(shutil.which("node")).parent, "/usr/bin", "/bin"]
     environment = {
         "HOME": str(home),
@@ -96,6 +129,7 @@ async def run_agent(agent, programs, url, folder):
         "PATH": os.pathsep.join(map(str, path)),
         # Whatever the offline switches miss goes to the gateway, which refuses it.
         "HTTPS_PROXY": url,
+        "HTTP_PROXY": url,
         "NO_PROXY": "127.0.0.1",
         "CODA_API_KEY": KEY,
         "URL": url,
@@ -104,7 +138,7 @@ async def run_agent(agent, programs, url, folder):
     }
     with log.open("w") as output:
         process = await asyncio.create_subprocess_exec(
-            *("bash", "-ec", _SCRIPTS[agent]),
+            *("bash", "-ec", f"{_SETUPS[agent]}\n{command or START[agent]}"),
             cwd=folder,
             env=environment,
             stdin=asyncio.subprocess.DEVNULL,

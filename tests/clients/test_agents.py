@@ -6,6 +6,7 @@ import pytest
 
 from coda.wire import Residency
 from tests.clients.agents import AGENTS, COMMANDS, KEY, LAST_WORDS, next_turn, run_agent, shell_call
+from tests.gateway.answers import Turn
 from tests.gateway.mocks import MockWorker, rig_of, until
 
 pytestmark = pytest.mark.clients
@@ -36,3 +37,10 @@ async def test_agent_finishes_a_task_on_one_worker(agent, programs, tmp_path):
         *[(session, tools)] * len(COMMANDS),
         (session, tools if agent == "mini" else []),
     ]
+
+
+async def test_aider_edits_a_file(programs, tmp_path):
+    edit = Turn("notes.txt\n```\nline-0\n```\n")
+    async with rig_of([MockWorker(script=lambda seen: seen.answer(edit))], api_keys=[KEY]) as rig:
+        await run_agent("aider", programs, rig.url, tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "line-0\n"

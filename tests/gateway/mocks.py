@@ -62,6 +62,8 @@ class Seen:
     response: web.StreamResponse | None = None
     task: asyncio.Task = field(default_factory=asyncio.current_task)
     reaction: faults.Reaction | None = None
+    tokens: list[int] | None = None
+    """Its prompt, if the worker renders one."""
 
     @cached_property
     def json(self):
@@ -199,6 +201,9 @@ class MockWorker:
         goal = self.num_snapshots + 3
         await until(lambda: self.num_snapshots >= goal)
 
+    async def _play(self, seen):
+        return await self.script(seen)
+
     async def _handle(self, request):
         if self.fault and request.path not in (*APIS, COMPLETIONS):
             route = wire.SNAPSHOT_PATH if request.path.startswith("/coda/") else "/health"
@@ -234,7 +239,7 @@ class MockWorker:
         try:
             if self.fault and (reaction := seen.reaction_to(self.fault, "new")):
                 return await seen.replay(reaction)
-            return await self.script(seen)
+            return await self._play(seen)
         except asyncio.CancelledError:
             if seen.reaction is None:
                 raise

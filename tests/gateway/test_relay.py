@@ -202,7 +202,7 @@ async def test_official_sdks_read_streams_with_heartbeats():
             assert await stream.get_final_text() == "Hi"
 
 
-@pytest.mark.parametrize("path", APIS)
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
 async def test_overlong_prompt_gets_http_400_in_the_protocols_shape(path):
     message = "This model's maximum context length is 8192 tokens."
 

@@ -118,3 +118,19 @@ def test_names_are_joined_from_pieces_and_bounded():
         )
     longest = "x" * wire.MAX_TOOL_NAME_CHARS
     assert reply.tools == ["web_fetch", "ls", *[longest] * (wire.MAX_TOOLS - 2)]
+
+
+async def test_small_call_with_one_tool_that_the_client_does_not_run_is_a_side_call():
+    search, own = {"type": "web_search_20250305", "name": "web_search"}, {"name": "Bash"}
+    headers = {"X-Claude-Code-Session-Id": "s"}
+    async with rig_of(1) as rig:
+        for extra, label, is_round in (
+            ({"tools": [search]}, "", False),
+            ({"tools": [own], "tool_choice": {"type": "tool", "name": "Bash"}}, "", False),
+            ({"tools": [own]}, "auxiliary", False),
+            ({"tools": [own]}, "main", True),
+            ({"tools": [search, own]}, "", True),
+        ):
+            labelled = headers | {"x-claude-code-request-class": label}
+            seen = await rig.round(MESSAGES, conversation(MESSAGES, **extra), headers=labelled)
+            assert bool(seen.session) == is_round

@@ -11,11 +11,11 @@ from coda.cli.engine_flags import SloFlags
 from coda.cli.groups import with_groups
 from coda.cli.settings_file import SettingsPath
 from coda.errors import UserError
-from coda.gateway.config import MIB, GatewayConfig, HistoryConfig, Limits, Timing
+from coda.gateway.config import MIB, Adaptation, GatewayConfig, HistoryConfig, Limits, Timing
+from coda.gateway.connect.settings import check_public_url
 from coda.settings import DEFAULT_PRESET, PRESETS, Routing, format_size, parse_size, preset
-from coda.wire import ADMIN_KEY_VARIABLE, WORKER_KEY_VARIABLE
+from coda.wire import ADMIN_KEY_VARIABLE, API_KEY_VARIABLE, WORKER_KEY_VARIABLE
 
-API_KEY_VARIABLE = "CODA_API_KEY"
 NO_HISTORY = "off"
 _DEFAULTS = GatewayConfig()
 
@@ -57,6 +57,13 @@ class GatewayFlags:
         Option(
             metavar="NAME[=MODEL]", help="Another name for a model, like 'claude-*'. Repeat it."
         ),
+    ] = None
+    no_adaptation: Annotated[
+        list[Adaptation] | None,
+        Option(help="Never adapt requests to the model in this way. Repeat it."),
+    ] = None
+    public_url: Annotated[
+        str | None, Option(metavar="URL", help="The address that /connect gives to clients.")
     ] = None
     allow_public_without_key: Annotated[
         bool,
@@ -117,6 +124,8 @@ class GatewayFlags:
             port=self.port,
             routing=self.routing or preset_routing,
             aliases=tuple(self.alias or ()),
+            adaptations_off=tuple(self.no_adaptation or ()),
+            public_url=self.public_url and check_public_url(self.public_url),
             api_keys=tuple(self.api_key or ()),
             api_key_file=ListFile(key_file, "--api-key-file") if key_file else None,
             admin_key=self.admin_key,

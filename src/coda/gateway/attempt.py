@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from coda.gateway.adapt.adapter import Adapting
 from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.client import Client
@@ -47,16 +48,28 @@ class Attempt:
         self._timer: asyncio.TimerHandle | None = None
         self._num_quiet_ticks = 0
 
-    async def run(self) -> web.StreamResponse:
+    async def run(self, adapting: Adapting) -> web.StreamResponse:
         """Returns a whole answer unsent, or a stream of which only the end is left to write.
 
         Raises `LinkError` or `WorkerError` if the worker fails.
         """
-        call, worker = self._call, self._worker
+        await adapting.prepare(self._worker)
+        while True:
+            try:
+                return await self._exchange()
+            except WorkerError as error:
+                # Only a refusal by HTTP status leaves no trace in `reply` of the first try.
+                if self.reply.failure or not await adapting.retry(self._worker, error):
+                    raise
+
+    async def _exchange(self) -> web.StreamResponse:
+        call, worker, body = self._call, self._worker, self._call.body
         connection = await worker.link.acquire()
         worker.connections.add(connection)
         try:
-            connection.send(call.endpoint.method, call.target, call.headers, call.body.data)
+            connection.send(
+                call.endpoint.method, call.target, call.headers, body.adapted or body.data
+            )
             if call.wants_stream:
                 self._tick(connection)
             await self._wait_for_status(connection)

@@ -2,12 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 from coda.gateway.net.files import ListFile
 from coda.settings import Routing, Slo
 
 MIB = 2**20
+
+
+class Adaptation(StrEnum):
+    """The ways in which a request may be adapted to the model. Each has its file in `adapt/`."""
+
+    INSTRUCTIONS = "instructions"
+    MEDIA = "media"
+    ITEMS = "items"
+    TOOLS = "tools"
+    OVERFLOW = "overflow"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +73,9 @@ class GatewayConfig:
     worker_file: ListFile | None = None
     worker_ca: Path | None = None
     aliases: Sequence[str] = ()
+    adaptations_off: Sequence[Adaptation] = ()
+    public_url: str | None = None
+    """Where clients reach the gateway, if a request's Host header does not tell."""
     host: str = "127.0.0.1"
     port: int = 8000
     routing: Routing = Routing.SESSION_LENGTH

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from coda.gateway.adapt.adapter import Adapter, Adapting
 from coda.gateway.attempt import Attempt
 from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
@@ -36,6 +37,7 @@ class Shared:
     metrics: Metrics
     recorder: Recorder | None
     observers: Observers
+    adapter: Adapter
 
 
 class Relay:
@@ -44,6 +46,7 @@ class Relay:
     def __init__(self, shared: Shared, client: Client, call: Call) -> None:
         self._shared, self._client, self._call = shared, client, call
         self._round = call.as_round(client.arrived_at)
+        self._adapting = Adapting(shared.adapter, call, client.request.headers)
         self._reply = Reply(call.endpoint.protocol)
         """What has been read from the latest attempt's answer."""
 
@@ -60,7 +63,10 @@ class Relay:
                 log_failure(f"Request {round_.request_id}", error)
                 error = ApiError(500, OWN_FAILURE)
             round_.status, round_.failure = error.status, error.note
+            error = self._adapting.restate(error)
             if client.response is None:
+                if events := self._adapting.as_stream(error):
+                    return web.Response(body=events, content_type="text/event-stream")
                 raise error from None
             if not self._reply.has_ended:
                 self._shared.metrics.broken_streams.inc()
@@ -100,7 +106,7 @@ class Relay:
             num_ejections = worker.num_ejections
             served = True  # Also if the client leaves: the worker has begun on the prompt.
             try:
-                response = await attempt.run()
+                response = await attempt.run(self._adapting)
             except ConnectError as error:
                 served = False
                 # A timeout or a shortage of sockets may be our own overload, so leave it to probes.

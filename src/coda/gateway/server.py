@@ -11,8 +11,10 @@ from collections.abc import AsyncIterator, Coroutine
 import msgspec
 from aiohttp import web
 
+from coda.gateway.adapt.adapter import Adapter
 from coda.gateway.calls import prepare_call, refused_round, request_id_of
 from coda.gateway.config import GatewayConfig
+from coda.gateway.connect.routes import Connect
 from coda.gateway.dashboard.routes import Dashboard
 from coda.gateway.history.keeper import History
 from coda.gateway.history.routes import HistoryRoutes
@@ -72,7 +74,8 @@ class Gateway:
         self.metrics = metrics.Metrics(self.placement, self._bodies, self._answers, self.scores)
         self.history = History(config, pool)
         self.metrics.register(self.history)
-        self._shared = Shared(config, pool, self.metrics, recorder, self.observers)
+        adapter = Adapter(config, self.metrics)
+        self._shared = Shared(config, pool, self.metrics, recorder, self.observers, adapter)
         self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False
 
@@ -238,6 +241,8 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
         gateway.observers += history.ledger, history.drains  # Last: others complete each round.
         await stack.enter_async_context(history.running())
         for route in (*dashboard.routes(), *HistoryRoutes(history, config.has_keys).routes()):
+            gateway.mount(*route)
+        for route in Connect(config, gateway.models).routes():
             gateway.mount(*route)
         await stack.enter_async_context(_in_background(dashboard.sample()))
         server = web.Server(

@@ -18,6 +18,7 @@ from coda.gateway.dashboard import views
 from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
 from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
 from coda.gateway.history.keeper import History
+from coda.gateway.net.pages import HEADERS, send_file
 from coda.gateway.reporting.scores import Scores
 from coda.gateway.request.access import Access, Caller, Handler
 from coda.gateway.request.protocols import ApiError
@@ -27,17 +28,6 @@ from coda.gateway.workers.pool import Pool
 PATH = "/dashboard"
 DRAIN_PATH = "/admin/drain"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-        "require-trusted-types-for 'script'"
-    ),
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-store",
-}
 
 
 class Dashboard:
@@ -54,7 +44,7 @@ class Dashboard:
         for file in (files(__package__) / "static").iterdir():
             if content_type := _TYPES.get(file.name.rpartition(".")[2]):
                 path = PATH if file.name == "index.html" else f"{PATH}/{file.name}"
-                handler = partial(_send_file, file.read_bytes(), content_type)
+                handler = partial(send_file, file.read_bytes(), content_type)
                 yield "GET", path, handler, Access.PUBLIC
         yield "GET", f"{PATH}/", _drop_slash, Access.PUBLIC
         yield "GET", f"{PATH}/state", self.state, Access.USER
@@ -126,13 +116,7 @@ def _whole_number(request: web.BaseRequest, name: str, default: int, most: int) 
 
 def _json(value: object) -> web.Response:
     # Unlike msgspec, this survives a name that is not valid Unicode.
-    return web.json_response(text=json.dumps(value, separators=(",", ":")), headers=_HEADERS)
-
-
-async def _send_file(
-    body: bytes, content_type: str, request: web.BaseRequest, caller: Caller
-) -> web.Response:
-    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
+    return web.json_response(text=json.dumps(value, separators=(",", ":")), headers=HEADERS)
 
 
 async def _drop_slash(request: web.BaseRequest, caller: Caller) -> web.Response:

@@ -111,7 +111,9 @@ class History(Collector):
         self._writer, self._reader = _Thread("history writer"), _Thread("history reader")
         tasks = [spawn(self._keep_writing()), spawn(self._keep_gathering())]
         try:
-            await _wait(lambda: bool(self._store or (self._path and self._fault)), _START_AND_STOP_S)
+            await _wait(
+                lambda: bool(self._store or (self._path and self._fault)), _START_AND_STOP_S
+            )
             yield
         finally:
             await asyncio.sleep(0)  # For the observers to hear of the last requests' ends.

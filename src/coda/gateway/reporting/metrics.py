@@ -68,6 +68,17 @@ class Metrics(Collector):
         self.broken_streams = Counter(
             _PREFIX + "broken_streams", "Streams ended with an error.", registry=self._registry
         )
+        self.adaptations = Counter(
+            _PREFIX + "adaptations",
+            "Requests adapted to the model.",
+            ["adaptation"],
+            registry=self._registry,
+        )
+        self.adaptation_failures = Counter(
+            _PREFIX + "adaptation_failures",
+            "Requests sent unchanged because adapting them failed.",
+            registry=self._registry,
+        )
         self.first_event = Histogram(
             _PREFIX + "first_event_seconds",
             "From a streamed request's arrival to its first output.",

@@ -16,6 +16,7 @@ from coda.gateway.request.protocols import ApiError
 from coda.settings import format_size
 
 _STEP_BYTES = MIB
+_MEMORY_IS_FULL = "The memory for waiting requests is full. Retry shortly."
 _INFLATERS: dict[str, Callable[[io.BytesIO], gzip.GzipFile | zstandard.ZstdDecompressionReader]] = {
     "gzip": lambda source: gzip.GzipFile(fileobj=source),
     "zstd": lambda source: zstandard.ZstdDecompressor(max_window_size=64 * MIB).stream_reader(
@@ -29,6 +30,8 @@ class Body:
 
     def __init__(self, budget: Budget, max_bytes: int) -> None:
         self.data: bytes | bytearray = b""
+        self.adapted: bytes | None = None
+        """What the present worker is sent in place of `data`, if anything."""
         self._share, self._max_bytes = Share(budget), max_bytes
         self._compressed_bytes = 0
 
@@ -59,8 +62,13 @@ class Body:
     def is_memory_tight(self) -> bool:
         return self._share.budget.num_bytes > self._share.budget.max_bytes // 2
 
+    def adapt(self, adapted: bytes | None) -> None:
+        if adapted and not self._share.resize(len(self.data) + len(adapted)):
+            raise ApiError(429, _MEMORY_IS_FULL)
+        self.adapted = adapted
+
     def release(self) -> None:
-        self.data = b""
+        self.data, self.adapted = b"", None
         self._share.resize(0)
 
     async def _inflate(self, encoding: str) -> None:
@@ -86,4 +94,4 @@ class Body:
             limit = format_size(self._max_bytes)
             raise ApiError(413, f"The request's body is over the limit of {limit}.")
         if not self._share.resize(max(self._compressed_bytes + body_bytes, self._share.num_bytes)):
-            raise ApiError(429, "The memory for waiting requests is full. Retry shortly.")
+            raise ApiError(429, _MEMORY_IS_FULL)

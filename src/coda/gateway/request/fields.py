@@ -62,6 +62,7 @@ class Fields(_EngineFields, gc=False):
     stream: Raw = _ABSENT
     service_tier: Raw = _ABSENT
     tools: Raw = _ABSENT
+    tool_choice: Raw = _ABSENT
     system: Raw = _ABSENT
     instructions: Raw = _ABSENT
     messages: Head | None = None
@@ -118,7 +119,7 @@ def inspect(
         except msgspec.DecodeError:
             if not _SURROGATE.search(body):
                 raise
-            readable = _replace_lone_surrogates(body)
+            readable = replace_lone_surrogates(body)
             fields = _decode_fields(readable)
         requested = fields.model_name
         model = served_name(requested)
@@ -135,7 +136,7 @@ def inspect(
     return fields, model, body
 
 
-def _replace_lone_surrogates(body: bytes | bytearray) -> bytes:
+def replace_lone_surrogates(body: bytes | bytearray) -> bytes:
     """JavaScript clients that cut a string inside an emoji send half of it; msgspec refuses it."""
     return _LONE_SURROGATE.sub(
         lambda match: match[1] + (rb"\ufffd" if len(match[2]) == 6 else match[2]),

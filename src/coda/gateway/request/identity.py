@@ -22,7 +22,9 @@ _SESSION_HEADERS = (
 )
 _CLAUDE_AGENT_HEADER = "x-claude-code-agent-id"
 # Claude Code's first system block changes with every request, and vLLM drops it.
-_CLAUDE_ATTRIBUTION = "x-anthropic-billing-header"
+CLAUDE_ATTRIBUTION = "x-anthropic-billing-header"
+_SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "code_interpreter", "file_search")
+_FEW_TOOLS_BYTES = 8192
 _MAX_DECODED_BYTES = MIB
 
 
@@ -52,6 +54,16 @@ class _Message(msgspec.Struct, gc=False):
         return self.role == "assistant" or kind == "reasoning" or kind.endswith("_call")
 
 
+class _Tool(msgspec.Struct, gc=False):
+    type: str | None = None
+
+
+class _CodexTurn(msgspec.Struct, gc=False):
+    request_kind: str | None = None
+
+
+_decode_tools = msgspec.json.Decoder(list[_Tool]).decode
+_decode_codex_turn = msgspec.json.Decoder(_CodexTurn).decode
 _decode_message = msgspec.json.Decoder(_Message).decode
 _decode_content = msgspec.json.Decoder(str | list[_Block] | None).decode
 T = TypeVar("T")
@@ -71,7 +83,7 @@ def identify(
     seed = xxhash.xxh3_64_intdigest(model.encode())
     if name := _stated_name(headers, fields):
         key = wire.session_key(user, xxhash.xxh3_128_hexdigest(name, seed))
-        return Identity(key, wire.TOOLS_HEADER not in headers and _is_side_call(fields))
+        return Identity(key, wire.TOOLS_HEADER not in headers and _is_side_call(headers, fields))
     # A conversation is named after its first request. That is not always the part before the
     # model's first turn: a preamble that many share may hold example turns.
     fingerprint = None
@@ -91,11 +103,35 @@ def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
     return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
 
 
-def _is_side_call(fields: Fields) -> bool:
-    """A side call offers no tools, unlike an agent, and has no earlier answer, unlike a chat."""
-    if fields.has_tools or not (head := fields.head()):
+def codex_request_kind(headers: Mapping[str, str]) -> str | None:
+    """Such as "turn" or "compaction". None for another client."""
+    try:
+        return _decode_codex_turn(headers.get("x-codex-turn-metadata", "{}")).request_kind
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return None
+
+
+def _is_side_call(headers: Mapping[str, str], fields: Fields) -> bool:
+    """A side call offers no tools, unlike an agent, and has no earlier answer, unlike a chat.
+
+    Claude Code also labels its side calls, if it is told to. Some of them copy the conversation.
+    """
+    if headers.get("x-claude-code-request-class") == "auxiliary":
+        return True
+    if _offers_tools(fields) or not (head := fields.head()):
         return False
-    return not any(_read(raw).is_from_model for raw in head)
+    return not any(m.is_from_model or m.type == "additional_tools" for m in map(_read, head))
+
+
+def _offers_tools(fields: Fields) -> bool:
+    """Not tools that the server would run, nor one whose forced call only shapes the answer."""
+    if not fields.has_tools:
+        return False
+    tools = _decode(_decode_tools, fields.tools) if len(fields.tools) < _FEW_TOOLS_BYTES else ""
+    if isinstance(tools, str):
+        return True
+    is_forced = len(tools) == 1 and b'"name"' in bytes(fields.tool_choice)
+    return not (is_forced or all((tool.type or "").startswith(_SERVER_TOOLS) for tool in tools))
 
 
 def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
@@ -134,5 +170,5 @@ def _add(digest: xxhash.xxh3_128, content: str | list[_Block] | None) -> None:
     if isinstance(content, list):
         for block in content:
             _add(digest, block.text or block.content)
-    elif content and not content.startswith(_CLAUDE_ATTRIBUTION):
+    elif content and not content.startswith(CLAUDE_ATTRIBUTION):
         digest.update(content.encode())
