@@ -286,8 +286,9 @@ class Rig:
         (seen,) = [s for w, n in zip(self.workers, counts, strict=True) for s in w.seen[n:]]
         return seen
 
-    async def metric(self, name, **labels):
-        text = await (await self.client.get(self.url + "/metrics")).text()
+    async def metric(self, name, key=None, **labels):
+        headers = {"x-api-key": key} if key else {}
+        text = await (await self.client.get(self.url + "/metrics", headers=headers)).text()
         return sum(
             sample.value
             for family in text_string_to_metric_families(text)

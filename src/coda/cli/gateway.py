@@ -42,6 +42,10 @@ class GatewayFlags:
         Path | None,
         Option(metavar="FILE", help="Keys, one a line: KEY, or KEY user=NAME. It is watched."),
     ] = None
+    users: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Users' keys, teams, classes and limits. It is watched."),
+    ] = None
     admin_key: Annotated[
         str | None,
         Option(envvar=ADMIN_KEY_VARIABLE, metavar="KEY", help="The administrator's key."),
@@ -69,9 +73,21 @@ class GatewayFlags:
         bool,
         Option("--allow-public-without-key", help="Listen beyond this machine with no key set."),
     ] = False
-    max_requests: Annotated[int, Option(min=1, help="Requests open at once. More get 429.")] = (
-        _DEFAULTS.limits.max_requests
-    )
+    max_requests: Annotated[
+        int, Option(min=1, help="Requests open at once for each model and class. More get 429.")
+    ] = _DEFAULTS.limits.max_requests
+    model_max_requests: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL=NUMBER", help="One model's own --max-requests. Repeat it."),
+    ] = None
+    overflow: Annotated[
+        list[str] | None,
+        Option(metavar="MODEL=OTHER", help="Where a full model's requests go. Repeat it."),
+    ] = None
+    background_per_worker: Annotated[
+        int,
+        Option(min=0, help="Background requests at once on a worker without classes. 0: any."),
+    ] = _DEFAULTS.limits.background_per_worker
     max_body_size: Annotated[str, Option(metavar="SIZE", help="The largest request body.")] = (
         format_size(_DEFAULTS.limits.max_body_bytes)
     )
@@ -108,7 +124,8 @@ class GatewayFlags:
 
     def config(self, preset_routing: Routing, slo: SloFlags | None = None) -> GatewayConfig:
         """As yet without workers."""
-        from coda.gateway.net.files import ListFile
+        from coda.gateway.limits.models import parse_model_limits, parse_overflows
+        from coda.gateway.net.files import ListFile, TextFile
         from coda.gateway.workers.catalog import parse_alias
 
         max_body_bytes = parse_size(self.max_body_size)
@@ -128,6 +145,8 @@ class GatewayFlags:
             public_url=self.public_url and check_public_url(self.public_url),
             api_keys=tuple(self.api_key or ()),
             api_key_file=ListFile(key_file, "--api-key-file") if key_file else None,
+            users_file=TextFile(self.users, "--users") if self.users else None,
+            overflows=parse_overflows(self.overflow or ()),
             admin_key=self.admin_key,
             tls_cert=self.tls_cert,
             tls_key=self.tls_key,
@@ -136,7 +155,12 @@ class GatewayFlags:
             history=self._history(),
             logs_rounds=self.log_format is LogFormat.JSON,
             slo=slo.slo(),
-            limits=Limits(max_requests=self.max_requests, max_body_bytes=max_body_bytes),
+            limits=Limits(
+                max_requests=self.max_requests,
+                max_requests_by_model=parse_model_limits(self.model_max_requests or ()),
+                background_per_worker=self.background_per_worker,
+                max_body_bytes=max_body_bytes,
+            ),
             timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
         )
 

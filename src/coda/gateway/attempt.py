@@ -23,6 +23,24 @@ _STREAM_HEADERS = {
 }
 
 
+async def _open_stream(client: Client) -> web.StreamResponse:
+    if client.response is None:
+        await client.begin(web.StreamResponse(headers=_STREAM_HEADERS))
+    assert client.response is not None
+    return client.response
+
+
+async def send_heartbeat(client: Client, protocol: Protocol, has_relayed: bool = False) -> None:
+    await _open_stream(client)
+    # The stream helper of OpenAI's SDKs fails on any event before `response.created`.
+    is_too_early = (
+        protocol is Protocol.RESPONSES
+        and not has_relayed
+        and "x-stainless-lang" in client.request.headers
+    )
+    await client.write(SSE_COMMENT if is_too_early else protocol.heartbeat)
+
+
 class Attempt:
     """The events that open a stream are held back until the first output arrives.
 
@@ -143,7 +161,7 @@ class Attempt:
             self._forgo_retry()  # Better than refusing others for as long as this one is queued.
         if self._timer is None:
             self._tick(connection)
-        stream = await self._open_stream()
+        stream = await _open_stream(self._client)
         try:
             while True:
                 if data := connection.take():
@@ -206,22 +224,8 @@ class Attempt:
         self.can_retry = False
         self._call.body.release()
 
-    async def _open_stream(self) -> web.StreamResponse:
-        if self._client.response is None:
-            await self._client.begin(web.StreamResponse(headers=_STREAM_HEADERS))
-        assert self._client.response is not None
-        return self._client.response
-
     async def _send_heartbeat(self) -> None:
-        await self._open_stream()
-        protocol = self._call.endpoint.protocol
-        # The stream helper of OpenAI's SDKs fails on any event before `response.created`.
-        is_too_early = (
-            protocol is Protocol.RESPONSES
-            and not self._has_relayed
-            and "x-stainless-lang" in self._client.request.headers
-        )
-        await self._client.write(SSE_COMMENT if is_too_early else protocol.heartbeat)
+        await send_heartbeat(self._client, self._call.endpoint.protocol, self._has_relayed)
         self._num_quiet_ticks = 1
 
     def _tick(self, connection: Connection) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated
 import msgspec
 
 from coda import wire
+from coda.gateway.limits.seats import Seat
 from coda.gateway.net.client import REQUEST_ID_HEADER, Client
 from coda.gateway.request.access import Caller
 from coda.gateway.request.body import Body
@@ -118,8 +119,9 @@ def request_id_of(headers: Mapping[str, str]) -> str:
 
 
 def prepare_call(
-    client: Client, endpoint: Endpoint, caller: Caller, body: Body, answer_memory: Share, pool: Pool
+    client: Client, endpoint: Endpoint, seat: Seat, body: Body, answer_memory: Share, pool: Pool
 ) -> Call:
+    caller = seat.caller
     request, request_id, headers = client.request, client.request_id, client.request.headers
     lines = [f"{name}: {headers[name]}\r\n" for name in _FORWARDED_HEADERS if name in headers]
     lines.append(f"{REQUEST_ID_HEADER}: {request_id}\r\n")
@@ -131,8 +133,8 @@ def prepare_call(
     if endpoint.method == "GET":
         return call
     fields, model_name, body.data = inspect(body.data, pool.models.served_name)
-    call.model = pool.models.find(model_name)
     if not endpoint.generates:
+        call.model = seat.seats.find(caller, model_name)
         return call
     call.wants_stream = fields.wants_stream
     call.service_class = class_of(caller.service_class, headers, fields)
@@ -143,7 +145,10 @@ def prepare_call(
         previous = pool.responses.find(caller.id, fields.previous_response_id)
         call.pinned, call.session = previous.worker, previous.session
         call.size += previous.size
-    else:
+    call.model = seat.seats.assign(seat, model_name, call.service_class, call.size, call.pinned)
+    if seat.has_overflowed:
+        _, _, body.data = inspect(body.data, lambda _: call.model.listed_as)
+    if call.pinned is None:
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
         call.session, call.is_side_call = identity
     call.tag = f"{_random_bits(64):x}"

@@ -1,11 +1,11 @@
 """The gateway's settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from coda.gateway.net.files import ListFile
+from coda.gateway.net.files import ListFile, TextFile
 from coda.settings import Routing, Slo
 
 MIB = 2**20
@@ -24,7 +24,10 @@ class Adaptation(StrEnum):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
     max_requests: int = 4096
-    """Requests open at once, whether running or queued on a worker."""
+    """Requests open at once, whether running or queued, for each model and class of service."""
+    max_requests_by_model: Mapping[str, int] = field(default_factory=dict)
+    background_per_worker: int = 4
+    """Background requests at once on a worker that has no classes of its own. 0 is no limit."""
     max_body_bytes: int = 32 * MIB
     """One request's body, as sent and after inflating."""
     max_buffered_bytes: int = 256 * MIB
@@ -76,12 +79,15 @@ class GatewayConfig:
     adaptations_off: Sequence[Adaptation] = ()
     public_url: str | None = None
     """Where clients reach the gateway, if a request's Host header does not tell."""
+    overflows: Mapping[str, str] = field(default_factory=dict)
+    """By model: the one that gets the requests for which it has no room."""
     host: str = "127.0.0.1"
     port: int = 8000
     routing: Routing = Routing.SESSION_LENGTH
     api_keys: Sequence[str] = field(default=(), repr=False)
     """Each key is one user. With none, everybody is let in, as one user."""
     api_key_file: ListFile | None = None
+    users_file: TextFile | None = None
     admin_key: str | None = field(default=None, repr=False)
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -93,9 +99,9 @@ class GatewayConfig:
     logs_rounds: bool = False
     slo: Slo = field(default_factory=Slo)
     """Holds the SLO that rounds are judged by."""
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=Limits)
     timing: Timing = Timing()
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.api_keys or self.api_key_file)
+        return bool(self.api_keys or self.api_key_file or self.users_file)

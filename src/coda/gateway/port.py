@@ -34,7 +34,7 @@ def bind(config: GatewayConfig) -> socket.socket:
     if is_public and not config.has_keys and not config.allow_public_without_key:
         raise UserError(
             f"Other machines can reach {place}, and no API key is set. "
-            "Pass --api-key or --api-key-file, or else --allow-public-without-key."
+            "Pass --api-key, --api-key-file or --users, or else --allow-public-without-key."
         )
     sock = socket.socket(family, kind)
     try:

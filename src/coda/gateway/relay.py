@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from coda import wire
 from coda.gateway.adapt.adapter import Adapter, Adapting
-from coda.gateway.attempt import Attempt
+from coda.gateway.attempt import Attempt, send_heartbeat
 from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
+from coda.gateway.limits.holding import Held, Holding
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import ConnectError, LinkError
 from coda.gateway.reporting.metrics import Metrics
@@ -38,6 +40,7 @@ class Shared:
     recorder: Recorder | None
     observers: Observers
     adapter: Adapter
+    holding: Holding
 
 
 class Relay:
@@ -96,6 +99,8 @@ class Relay:
         tried: list[Worker] = []
         num_failed = 0
         while num_failed < MAX_FAILED_WORKERS:
+            if call.service_class == wire.BACKGROUND:
+                among = await self._wait_for_room(tried)
             worker, ticket = self._choose(among)
             if worker is None:
                 break
@@ -137,6 +142,22 @@ class Relay:
             raise failure
         finally:
             del failure  # Its traceback refers to this frame, and so to the body.
+
+    async def _wait_for_room(self, tried: list[Worker]) -> list[Worker]:
+        call, client, pool = self._call, self._client, self._shared.pool
+
+        def workers() -> list[Worker]:
+            able = [call.pinned] if call.pinned else pool.models.workers_of(call.model)
+            return [worker for worker in able if worker not in tried]
+
+        async def heartbeat() -> None:
+            is_due = time.monotonic() >= self._round.started_at + timing.header_wait_s
+            if call.wants_stream and (is_due or client.response is not None):
+                await send_heartbeat(client, call.endpoint.protocol)
+
+        timing, last = self._shared.config.timing, pool.placement.sessions.get(call.session or "")
+        held = Held(call.model.name, call.caller.id, workers, last.worker if last else None)
+        return await self._shared.holding.wait(held, heartbeat)
 
     def _choose(self, among: list[Worker] | None) -> tuple[Worker | None, Ticket[Worker] | None]:
         call, placement = self._call, self._shared.pool.placement
@@ -189,6 +210,10 @@ class Relay:
         call, reply = self._call, self._reply
         shared, placed = self._shared, ticket.round
         shared.pool.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
+        if ticket.is_background:
+            shared.holding.release()
+        else:
+            placed.worker.interactive_at = time.monotonic()
         if not reply.has_ended or reply.is_unread:
             return
         tools = self._round.tools = reply.tools if call.stated_tools is None else call.stated_tools

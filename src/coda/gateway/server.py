@@ -18,6 +18,8 @@ from coda.gateway.connect.routes import Connect
 from coda.gateway.dashboard.routes import Dashboard
 from coda.gateway.history.keeper import History
 from coda.gateway.history.routes import HistoryRoutes
+from coda.gateway.limits.holding import Holding
+from coda.gateway.limits.seats import OVERDRAFT, Seat, Seats
 from coda.gateway.net.accept import accepting
 from coda.gateway.net.client import Client
 from coda.gateway.net.tls import Certificate, trusting
@@ -27,10 +29,11 @@ from coda.gateway.reporting import metrics
 from coda.gateway.reporting.logs import RoundLog
 from coda.gateway.reporting.recorder import Recorder, recording
 from coda.gateway.reporting.scores import Scores
-from coda.gateway.request.access import Access, Caller, Handler, Users, check_key
+from coda.gateway.request.access import Access, Handler, Users, check_key
 from coda.gateway.request.body import Body
 from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import (
+    BUDGET_SPENT,
     ENDPOINTS,
     OWN_FAILURE,
     ApiError,
@@ -75,7 +78,13 @@ class Gateway:
         self.history = History(config, pool)
         self.metrics.register(self.history)
         adapter = Adapter(config, self.metrics)
-        self._shared = Shared(config, pool, self.metrics, recorder, self.observers, adapter)
+        self.seats, self.holding = Seats(config, pool.models, self._bodies), Holding(config)
+        self.history.ledger.on_use = self.seats.budgets.count
+        self.metrics.register(self.seats)
+        self.metrics.register(self.holding)
+        self._shared = Shared(
+            config, pool, self.metrics, recorder, self.observers, adapter, self.holding
+        )
         self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False
 
@@ -94,13 +103,13 @@ class Gateway:
         timeout_s = self.config.timing.client_timeout_s
         client = Client(request, request_id_of(request.headers), timeout_s)
         status, memory = CLIENT_LEFT, Share(self._answers)
-        caller = None  # Only a request whose key was accepted takes up one of `max_requests`.
+        seat = None  # Only a request whose key was accepted counts as open.
         try:
             try:
                 if endpoint:
-                    caller = self.users.identify(request.headers)
+                    seat = Seat(self.seats, self.users.identify(request.headers))
                     self.metrics.num_open += 1
-                    response = await self._answer(client, caller, endpoint, memory)
+                    response = await self._answer(client, seat, endpoint, memory)
                 else:
                     response = await self._answer_own(request, path)
             except ApiError as error:
@@ -119,12 +128,14 @@ class Gateway:
             raise asyncio.CancelledError from None
         finally:
             memory.resize(0)
-            self.metrics.num_open -= caller is not None
+            if seat:
+                self.metrics.num_open -= 1
+                self.seats.leave(seat)
             if endpoint:
                 self.metrics.count_request(endpoint.name, status)
 
     async def _answer(
-        self, client: Client, caller: Caller, endpoint: Endpoint, memory: Share
+        self, client: Client, seat: Seat, endpoint: Endpoint, memory: Share
     ) -> web.StreamResponse:
         request = client.request
         if request.headers.get("Upgrade", "").lower() == "websocket":
@@ -133,28 +144,30 @@ class Gateway:
             raise ApiError(405, f"This route takes {endpoint.method}.")
         if endpoint.name == "models" and (cards := self.models.cards()):
             self._check_ready()
+            cards = [c for c in cards if self.seats.allows(seat.caller, c["id"])]
             listing = msgspec.json.encode({"object": "list", "data": cards})
             return web.Response(body=listing, content_type="application/json")
         body = Body(self._bodies, self.config.limits.max_body_bytes)
         try:
             try:
-                await self._receive(request, body)
-                call = prepare_call(client, endpoint, caller, body, memory, self.pool)
+                await self._receive(request, endpoint, seat, body)
+                call = prepare_call(client, endpoint, seat, body, memory, self.pool)
             except ApiError as error:
                 if endpoint.generates:
-                    refused = refused_round(client, endpoint, caller, error)
+                    refused = refused_round(client, endpoint, seat.caller, error)
+                    refused.model, refused.service_class = seat.asked
                     self.observers.notify_soon("request_refused", refused)
                 raise
             return await Relay(self._shared, client, call).run()
         finally:
             body.release()
 
-    async def _receive(self, request: web.BaseRequest, body: Body) -> None:
-        max_requests = self.config.limits.max_requests
+    async def _receive(
+        self, request: web.BaseRequest, endpoint: Endpoint, seat: Seat, body: Body
+    ) -> None:
         if self._is_draining:
             raise ApiError(503, _SHUTTING_DOWN)
-        if self.metrics.num_open > max_requests:
-            raise ApiError(429, f"{max_requests} requests are open already. Retry shortly.")
+        self.seats.take(seat, generates=endpoint.generates)
         if request.method == "POST":
             await body.receive(request, self.config.timing.client_timeout_s)
 
@@ -202,7 +215,10 @@ def _refuse(request: web.BaseRequest, endpoint: Endpoint | None, error: ApiError
 
     body = error.body_for(protocol)
     response = web.Response(status=error.status, body=body, content_type="application/json")
-    if error.status in (429, 503):
+    if error.code == BUDGET_SPENT:
+        # Given a Retry-After, OpenCode would sleep until midnight, and Codex would try again.
+        response.headers["X-Should-Retry"] = "false"
+    elif error.status in (429, 503):
         response.headers["Retry-After"] = str(error.retry_after_s)
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -227,7 +243,8 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
 
     The workers need not be up yet: `/health` and the API answer 503 until one is.
     """
-    _allow_open_files(4 * config.limits.max_requests + 1024)
+    # Two sockets for each request, in both classes, of a few models.
+    _allow_open_files(16 * OVERDRAFT * config.limits.max_requests + 1024)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(sock or bind(config))
         recorder = await stack.enter_async_context(
@@ -240,6 +257,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
         history = gateway.history
         gateway.observers += history.ledger, history.drains  # Last: others complete each round.
         await stack.enter_async_context(history.running())
+        gateway.seats.budgets.resume(await history.usage_today())
         for route in (*dashboard.routes(), *HistoryRoutes(history, config.has_keys).routes()):
             gateway.mount(*route)
         for route in Connect(config, gateway.models).routes():
@@ -261,6 +279,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
         await discovery.start()
         await stack.enter_async_context(_in_background(discovery.watch()))
         await stack.enter_async_context(_in_background(gateway.users.watch(interval_s)))
+        await stack.enter_async_context(_in_background(gateway.holding.watch()))
         tls = None
         if config.tls_cert:
             certificate = Certificate(config.tls_cert, config.tls_key)

@@ -3,7 +3,7 @@
 import random
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import add, sub
@@ -55,6 +55,8 @@ class Ledger(Observer):
     def __init__(self, slo: Slo, max_sessions: int) -> None:
         self.run = random.SystemRandom().getrandbits(31)
         self.changes = Changes()
+        self.on_use: Callable[[Record, int], None] = lambda record, sign: None
+        """Called with 1 for each request that has ended, and with -1 before it is amended."""
         self.open: dict[Round, Entry] = {}
         self._slo, self._max_sessions = slo, max_sessions
         self._serials = count(self.run)
@@ -197,6 +199,7 @@ class Ledger(Observer):
             changes.count(*counted, sign=-1)
         if entry.counted_record:
             changes.use(entry.counted_record, sign=-1)
+            self.on_use(entry.counted_record, -1)
         at = record.ended_ms // 1000 // FINEST_STEP_S * FINEST_STEP_S
         entry.counted_record = record
         entry.counted = [
@@ -206,6 +209,7 @@ class Ledger(Observer):
         for counted in entry.counted:
             changes.count(*counted)
         changes.use(record)
+        self.on_use(record, 1)
         self._count_output(entry, record.output_tokens, at)
 
     def _count_output(self, entry: Entry, num_tokens: int, at: int) -> None:

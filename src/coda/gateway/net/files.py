@@ -1,4 +1,4 @@
-"""Small files that are read again when they change: keys, workers, the certificate."""
+"""Small files that are read again when they change: keys, users, workers, the certificate."""
 
 import asyncio
 import logging
@@ -62,13 +62,35 @@ async def watch(
             logger.warning("%s Until then, what %s last held stays in force.", error, flag)
 
 
-class ListFile:
+class TextFile:
+    def __init__(self, path: Path, flag: str) -> None:
+        self.path, self._flag = path, flag
+        self.text = _decode(read_bytes(path, flag), path)
+        """The latest contents that were accepted."""
+
+    async def watch_text(self, apply: Callable[[str], None], interval_s: float) -> None:
+        # A line that was cut short may well be valid: the first letters of a key, or of a port.
+        ends_its_lines = not self.text or self.text.endswith("\n")
+
+        def reload(data: bytes) -> None:
+            text = _decode(data, self.path)
+            if text == self.text:
+                return
+            if ends_its_lines and text and not text.endswith("\n"):
+                raise UserError(f"{self.path} looks half written. End it with a line break.")
+            apply(text)
+            self.text = text
+
+        if self.path.is_file():  # A pipe can be read only once.
+            await watch([self.path], self._flag, reload, interval_s)
+
+
+class ListFile(TextFile):
     """A file with one entry on each line. A line that begins with `#` is a comment."""
 
     def __init__(self, path: Path, flag: str) -> None:
-        self.path, self._flag = path, flag
-        self._text = _decode(read_bytes(path, flag), path)
-        self.lines = _entries(self._text, path)
+        super().__init__(path, flag)
+        self.lines = _entries(self.text, path)
         """The entries at the start, by line number."""
         self._doubted: set[int] = set()
 
@@ -79,20 +101,7 @@ class ListFile:
             logger.warning("On line %d of %s, %s", number, self.path, doubt)
 
     async def watch(self, apply: Callable[[dict[int, str]], None], interval_s: float) -> None:
-        # An entry that was cut short may well be valid: the first letters of a key, or of a port.
-        ends_its_lines = not self._text or self._text.endswith("\n")
-
-        def reload(data: bytes) -> None:
-            text = _decode(data, self.path)
-            if text == self._text:
-                return
-            if ends_its_lines and text and not text.endswith("\n"):
-                raise UserError(f"{self.path} looks half written. End it with a line break.")
-            apply(_entries(text, self.path))
-            self._text = text
-
-        if self.path.is_file():  # A pipe can be read only once.
-            await watch([self.path], self._flag, reload, interval_s)
+        await self.watch_text(lambda text: apply(_entries(text, self.path)), interval_s)
 
 
 def _entries(text: str, path: Path) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """API keys, and the users that they belong to."""
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -13,10 +14,10 @@ from coda import wire
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.gateway.request.protocols import ApiError
+from coda.gateway.request.users_file import MAX_NAME_CHARS, Entry, is_name, parse_users
 
 logger = logging.getLogger(__name__)
 
-MAX_NAME_CHARS = 128
 _LOOKS_LIKE_MORE_FIELDS = re.compile(r"=|\s(?:#|//)|\t")
 _KEY = re.compile(r"[!-~]+")
 
@@ -32,12 +33,16 @@ class Caller(NamedTuple):
     id: str
     """A digest that is the same on every gateway and reveals no key. Workers are told only this."""
     name: str
-    """From the key file, and so arbitrary text. A user without a name is shown by their id."""
+    """Arbitrary text. A user without a name is shown by their id."""
     is_admin: bool = False
     team: str = ""
     """Arbitrary text, like the name. Empty for a user who is in no team."""
     service_class: str = wire.INTERACTIVE
     """The highest class that the user's requests can have."""
+    max_open_requests: int | None = None
+    daily_tokens: int | None = None
+    models: frozenset[str] | None = None
+    """The only models that the user may use. None stands for all."""
 
 
 ANYONE = Caller("anyone", "anyone")
@@ -59,6 +64,24 @@ def _caller(key: str, name: str = "") -> Caller:
     return Caller(id_, name or id_)
 
 
+def _with_entry(name: str, entry: Entry) -> Caller:
+    return _caller("", name)._replace(
+        team=entry.team,
+        service_class=entry.service_class,
+        max_open_requests=entry.max_open_requests,
+        daily_tokens=entry.daily_tokens,
+        models=entry.models,
+    )
+
+
+def _forwarded(headers: Mapping[str, str], header: str) -> str:
+    """The name that a proxy has put in a header. Empty if there is none."""
+    sent = headers.get(header, "").encode(errors="surrogateescape")
+    if (name := sent.decode(errors="replace").strip()) and not is_name(name):
+        raise ApiError(400, f"{header} must be UTF-8 text of at most {MAX_NAME_CHARS} characters.")
+    return name
+
+
 class Users:
     """Keys are looked up by digest, so the time taken says nothing about a key."""
 
@@ -72,20 +95,49 @@ class Users:
             self._admin_digest = _digest(config.admin_key)
             self._fixed.setdefault(self._admin_digest, _caller(config.admin_key, "admin"))
         self._needs_key = config.has_keys
-        self._callers, self._file = self._fixed, config.api_key_file
-        if self._file:
-            self._load(self._file.lines)
+        self._file, self._users_file = config.api_key_file, config.users_file
+        users = self._users_file
+        self._combine(
+            self._read_keys(self._file.lines) if self._file else {},
+            parse_users(users.text, users.path) if users else {},
+        )
 
     async def watch(self, interval_s: float) -> None:
-        def reload(lines: dict[int, str]) -> None:
-            self._load(lines)
+        def reload_keys(lines: dict[int, str]) -> None:
+            self._combine(self._read_keys(lines), self._entries)
             logger.info("The key file has changed. It now holds %d keys.", len(lines))
 
-        if self._file:
-            await self._file.watch(reload, interval_s)
+        def reload_users(text: str) -> None:
+            assert self._users_file
+            self._combine(self._listed, parse_users(text, self._users_file.path))
+            logger.info("The users file has changed. It now holds %d users.", len(self._entries))
 
-    def _load(self, lines: dict[int, str]) -> None:
-        """Load the whole file, or raise and change nothing. No message quotes a line."""
+        async with asyncio.TaskGroup() as group:
+            if self._file:
+                group.create_task(self._file.watch(reload_keys, interval_s))
+            if self._users_file:
+                group.create_task(self._users_file.watch_text(reload_users, interval_s))
+
+    def _combine(self, listed: dict[bytes, Caller], entries: dict[str, Entry]) -> None:
+        """Put the key file's users and the users file's in force, or raise and change nothing.
+
+        A key that is in both is the users file's, so that it can move from one to the other.
+        """
+        named = {name: _with_entry(name, entry) for name, entry in entries.items()}
+        own: dict[bytes, Caller] = {}
+        for name, entry in entries.items():
+            assert self._users_file
+            place = f"the user {name!r} in {self._users_file.path}"
+            for key in entry.keys:
+                check_key(key, f"A key of {place}")
+                if own.setdefault(_digest(key), named[name]).name != name:
+                    raise UserError(f"A key of {place} is another user's too. Give each their own.")
+        others = {digest: named.get(c.name, c) for digest, c in listed.items()}
+        self._callers = self._fixed | others | own
+        self._listed, self._entries, self._named = listed, entries, named
+
+    def _read_keys(self, lines: dict[int, str]) -> dict[bytes, Caller]:
+        """No message quotes a line."""
         assert self._file
         if not lines:
             raise UserError(f"{self._file.path} holds no key. Write one on each line.")
@@ -114,7 +166,7 @@ class Users:
             caller = _caller(key, name.strip())
             if callers.setdefault(_digest(key), caller) != caller:
                 raise UserError(f"The key on {place} is another user's too. Give each their own.")
-        self._callers = self._fixed | callers
+        return callers
 
     def identify(self, headers: Mapping[str, str], access: Access = Access.USER) -> Caller:
         if access is Access.ADMIN and self._admin_digest is None:
@@ -139,5 +191,26 @@ class Users:
         bearer = token.strip() if scheme.lower() == "bearer" else ""
         for key in (bearer, headers.get("x-api-key")):
             if key and (caller := self._callers.get(digest := _digest(key))):
-                return caller._replace(is_admin=True) if digest == self._admin_digest else caller
+                if digest == self._admin_digest:
+                    return caller._replace(is_admin=True)
+                entry = self._entries.get(caller.name)
+                return self._behind(caller, entry, headers) if entry else caller
         return None
+
+    def _behind(self, caller: Caller, entry: Entry, headers: Mapping[str, str]) -> Caller:
+        """The user whom a proxy names. Only a key whose user has `user-header` is believed.
+
+        A user with no entry gets the proxy's settings. Nobody gets a class or a model that the
+        proxy's own key lacks.
+        """
+        if not (entry.user_header and (name := _forwarded(headers, entry.user_header))):
+            return caller
+        user = self._named.get(name) or _with_entry(name, entry._replace(team=""))
+        team = user.team or (entry.team_header and _forwarded(headers, entry.team_header))
+        limits = [models for models in (user.models, caller.models) if models is not None]
+        is_background = wire.BACKGROUND in (user.service_class, caller.service_class)
+        return user._replace(
+            team=team or caller.team,
+            service_class=wire.BACKGROUND if is_background else wire.INTERACTIVE,
+            models=frozenset.intersection(*limits) if limits else None,
+        )

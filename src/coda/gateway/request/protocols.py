@@ -13,6 +13,8 @@ RETRY_AFTER_S = 5
 MAX_RETRY_AFTER_S = 60
 """Claude Code gives up if it is told to wait longer."""
 CONTEXT_OVERFLOW = "context_length_exceeded"
+BUDGET_SPENT = "insufficient_quota"
+"""The code of the one 429 that waiting a moment does not mend."""
 OWN_FAILURE = "The gateway failed. See its log."
 MAX_ERROR_BYTES = 64 * 1024
 """A worker's error can quote the whole request. A longer one is cut."""
@@ -56,6 +58,8 @@ class ApiError(Exception):
 
     @property
     def type(self) -> str:
+        if self.code == BUDGET_SPENT:
+            return BUDGET_SPENT
         default = "invalid_request_error" if self.status < 500 else "api_error"
         return _ERROR_TYPES.get(self.status, default)
 

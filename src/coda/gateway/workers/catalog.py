@@ -88,6 +88,9 @@ class Catalog:
                     return alias.target or (self._common and self._common.listed_as) or name
         return name
 
+    def listed(self, name: str) -> Model | None:
+        return self._models.get(name)
+
     def find(self, served_name: str) -> Model:
         if model := self._models.get(served_name) or self._common:
             return model
@@ -110,7 +113,7 @@ class Catalog:
         cards: dict[str, dict[str, Any]] = {}
         for worker in self._workers:
             for name, card in worker.models.items():
-                if name not in cards or _window(card) < _window(cards[name]):
+                if name not in cards or window_of(card) < window_of(cards[name]):
                     cards[name] = card
         for alias in self._aliases:
             if "*" not in alias.name and (target := cards.get(self.served_name(alias.name))):
@@ -118,6 +121,6 @@ class Catalog:
         return list(cards.values())
 
 
-def _window(card: dict[str, Any]) -> float:
+def window_of(card: dict[str, Any]) -> float:
     window = card.get("max_model_len")
     return window if isinstance(window, int) else float("inf")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from typing import Any
 
 from coda import wire
@@ -40,6 +41,8 @@ class Worker(WorkerState):
         self.round_ends: dict[str, wire.RoundEnd] = {}
         self.has_round_ends = asyncio.Event()
         self.num_failures = 0
+        self.interactive_at = -math.inf
+        """When an interactive request last left it, by the monotonic clock."""
 
     def admit(self) -> None:
         if not self.is_healthy:
