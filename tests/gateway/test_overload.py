@@ -11,8 +11,17 @@ from coda.errors import UserError
 from coda.gateway.config import Limits
 from coda.gateway.limits import holding
 from coda.gateway.limits.models import parse_model_limits, parse_overflows
+from coda.settings import Slo
 from tests.gateway.answers import APIS, CHAT, RESPONSES
-from tests.gateway.mocks import MockWorker, conversation, hang, hang_mid_stream, rig_of, until
+from tests.gateway.mocks import (
+    MockWorker,
+    conversation,
+    hang,
+    hang_mid_stream,
+    rig_of,
+    stay_queued,
+    until,
+)
 from tests.gateway.test_keys import sending
 from tests.gateway.test_users import user, users_file
 
@@ -185,6 +194,17 @@ async def test_held_stream_gets_heartbeats_and_then_its_answer(path):
         assert b"ping" in await held.content.readline() and len(rig.workers[0].seen) == 1
         first.close()
         assert b"Done." in await held.read()
+
+
+async def test_background_requests_do_not_count_against_the_slo():
+    async with rig_of([MockWorker(script=stay_queued)], slo=Slo(0, 0)) as rig:
+        stream = await job(rig)
+        assert (
+            await rig.metric("slo_requests_total") == await rig.metric("longest_wait_seconds") == 0
+        )
+        person = await long(rig, "mock", "ann")
+        assert await rig.metric("slo_requests_total", outcome="missed") == 1
+        assert stream.status == person.status == 200
 
 
 async def test_held_request_waits_a_while_for_the_worker_with_its_context(monkeypatch):

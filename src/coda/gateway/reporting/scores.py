@@ -26,7 +26,12 @@ WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
 
 
 def meets_slo(round_: Round, slo: Slo, now: float) -> bool | None:
-    """None if it is too early to say, if the request was bad, or if its client left on time."""
+    """None if it is too early to say, if the request was bad, or if its client left on time.
+
+    Also None for a background request, which nobody waits for.
+    """
+    if round_.service_class == wire.BACKGROUND:
+        return None
     status, first = round_.status, round_.first_token_at
     if round_.ended_at is not None:
         if status >= 500 or status == 429:
@@ -124,8 +129,9 @@ class Scores(Observer):
             self._count(round_, entry, now)
 
     def longest_wait_s(self) -> float:
-        """The age of the oldest stream that has no token yet."""
-        waiting = (r for r in self._open if r.is_stream and r.first_token_at is None)
+        """The age of the oldest interactive stream that has no token yet."""
+        streams = (r for r in self._open if r.is_stream and r.service_class != wire.BACKGROUND)
+        waiting = (r for r in streams if r.first_token_at is None)
         now = time.monotonic()
         return now - next((round_.started_at for round_ in waiting), now)
 
@@ -144,6 +150,8 @@ class Scores(Observer):
 
     def round_first_token(self, round_: Round) -> None:
         assert round_.first_token_at is not None
+        if round_.service_class == wire.BACKGROUND:
+            return
         ttft_s = round_.first_token_at - round_.started_at
         for tally in self._open[round_].charged:
             tally.ttft_sum_s += ttft_s
