@@ -4,14 +4,15 @@ Contexts are 0.03 of their size, so the median is about 3,000 tokens, and six of
 engine. DRAM is 2.8 times that, as on the reference A100. Every live comparison uses these values.
 """
 
-import json
 import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+import msgspec
+
+from coda.bench.metrics import Result
 from coda.bench.workload import Load
 from coda.settings import Slo, home
 from testkit import tiny_model
@@ -72,7 +73,7 @@ def serving(preset: str, workers: int = 1) -> Iterator[Server]:
         yield server
 
 
-def replay(trace: Path, url: str, load: Load) -> dict[str, Any]:
+def replay(trace: Path, url: str, load: Load) -> Result:
     """The result of `coda bench`."""
     flags = {
         "agents": load.agents,
@@ -86,4 +87,4 @@ def replay(trace: Path, url: str, load: Load) -> dict[str, Any]:
     }
     words = [*SLO_FLAGS, *(f"--{name}={value}" for name, value in flags.items())]
     output = subprocess.check_output([*CODA, "bench", trace, f"--url={url}", "--json", *words])
-    return json.loads(output)
+    return msgspec.json.decode(output, type=Result)

@@ -2,35 +2,40 @@
 
 presets     one worker under `vllm`, `paper`, `coda` and vllm-router: 3 minutes for each seed
 routing     two workers under `vllm`, `smetric` and `paper` (7 minutes)
-simulator   the simulator's prediction beside live runs, at three sizes (9 minutes more)
+simulator   the simulator's prediction beside three short live runs at three sizes (9 minutes)
 
 Runs are kept in `$CODA_HOME/benchmarks` by their inputs. `--fresh` measures again.
 """
 
 import argparse
 import hashlib
-import json
 from dataclasses import replace
 from math import nan
 from pathlib import Path
 from statistics import mean
 
+import msgspec
+
 from benchmarks.live import live_load, program_router
 from benchmarks.simulated.simulations import SEEDS, TRACE, real_sessions, results, table
+from coda.bench.compare import compare
+from coda.bench.metrics import Result
+from coda.bench.verdict import verdict
 from coda.settings import PRESETS, home
 
 SHORT_RUN_S = 75
-SIZES = (12, live_load.AGENTS, 28)
+SIZES = (8, 14, live_load.AGENTS)
+"""For the simulator: agents whose contexts fit in the engine, that just fill it, and that queue."""
 FIGURES = {
-    "Requests": lambda r: r["requests"],
-    "Output tokens/s": lambda r: r["output_tps"],
-    "SLO tokens/s": lambda r: r["slo_tps"],
-    "TTFT p50, s": lambda r: r["ttft_s"]["p50"],
-    "TTFT p95, s": lambda r: r["ttft_s"]["p95"],
-    "Longest wait, s": lambda r: r["longest_wait_s"],
-    "Between tokens p50, ms": lambda r: 1e3 * r["tbt_s"]["p50"],
-    "Reuse, %": lambda r: 100 * (r["reuse"]["total"] or nan),
-    "From GPU, %": lambda r: 100 * (r["reuse"]["gpu"] or nan),
+    "Rounds per hour": lambda r: r.rounds_per_hour,
+    "Output tokens/s": lambda r: r.output_tps,
+    "SLO tokens/s": lambda r: r.slo_tps,
+    "TTFT p50, s": lambda r: r.ttft_s.p50,
+    "TTFT p95, s": lambda r: r.ttft_s.p95,
+    "Longest wait, s": lambda r: r.longest_wait_s,
+    "Between tokens p50, ms": lambda r: 1e3 * r.tbt_s.p50,
+    "Reuse, %": lambda r: 100 * (r.reuse["total"] or nan),
+    "From GPU, %": lambda r: 100 * (r.reuse["gpu"] or nan),
 }
 
 
@@ -53,10 +58,10 @@ def measure(args, preset, wanted, workers=1):
         with program_router.serving() if is_peer else live_load.serving(preset, workers) as server:
             for path, load in missing:
                 result = live_load.replay(args.trace, server.url, load)
-                if result["failed"]:
-                    raise SystemExit(f"Requests failed under {preset}: {result['errors']}")
-                path.write_text(json.dumps(result))
-    return [json.loads(path.read_text()) for path in paths]
+                if result.failed:
+                    raise SystemExit(f"Requests failed under {preset}: {result.errors}")
+                path.write_bytes(msgspec.json.encode(result))
+    return [msgspec.json.decode(path.read_bytes(), type=Result) for path in paths]
 
 
 def spread(values):
@@ -67,55 +72,56 @@ def spread(values):
     return short(mean(values)) + span
 
 
-def compare(runs):
-    rows = [
-        [name, *(spread([figure(r) for r in each]) for each in runs.values())]
-        for name, figure in FIGURES.items()
-    ]
+def task_times_s(runs):
+    """For each side, its mean task time on each seed, over the tasks that all sides share."""
+    seeds = zip(*runs.values(), strict=True)
+    compared = [compare(dict(zip(runs, each, strict=True))) for each in seeds]
+    return [[found.standings[name].task_s.mean for found in compared] for name in runs]
+
+
+def show(runs):
+    if len(runs) > 1:
+        print(*verdict(runs), "", sep="\n")
+    rows = [["Task time, s", *map(spread, task_times_s(runs))]]
+    for name, figure in FIGURES.items():
+        rows.append([name, *(spread([figure(r) for r in each]) for each in runs.values())])
     table(["", *(f"`{preset}`" for preset in runs)], rows)
 
 
 def presets(args):
     names = args.policy or ("vllm", "paper", "coda", program_router.NAME)
-    compare({name: measure(args, name, loads(args, live_load.AGENTS)) for name in names})
+    show({name: measure(args, name, loads(args, live_load.AGENTS)) for name in names})
 
 
 def routing(args):
     names = args.policy or ("vllm", "smetric", "paper")
-    compare(
-        {name: measure(args, name, loads(args, 2 * live_load.AGENTS), workers=2) for name in names}
-    )
+    wanted = loads(args, 2 * live_load.AGENTS)
+    show({name: measure(args, name, wanted, workers=2) for name in names})
 
 
 def simulator(args):
-    from dataclasses import asdict
-
     from coda.sim.batch import Case
     from coda.sim.setups import find
 
-    names, wanted = args.policy or ("vllm", "paper"), [x for n in SIZES for x in loads(args, n)]
-    live = [run for name in names for run in measure(args, name, wanted)]
-    setup = find(str(live_load.profile()))
-    cases = [
-        Case(load, setup, PRESETS[name].override(slo=live_load.SLO), slo=live_load.SLO)
-        for name in names
-        for load in wanted
+    wanted = [
+        replace(live_load.load(agents, seed), warmup_s=10, duration_s=40)
+        for seed in range(args.seeds)
+        for agents in SIZES
     ]
-    simulated = [asdict(result) for result in results(real_sessions(args.trace), cases)]
-    shown, rows = ("Output tokens/s", "TTFT p50, s", "TTFT p95, s"), []
-    for name in names:
+    shown, rows = ("Rounds per hour", "TTFT p50, s", "TTFT p95, s"), []
+    for name in args.policy or ["vllm"]:
+        live = measure(args, name, wanted)
+        setup, policy = find(str(live_load.profile())), PRESETS[name].override(slo=live_load.SLO)
+        cases = [Case(load, setup, policy, slo=live_load.SLO) for load in wanted]
+        both = {"live": live, "simulated": results(real_sessions(args.trace), cases)}
         for size in SIZES:
-            runs = [
-                pair
-                for case, *pair in zip(cases, live, simulated, strict=True)
-                if (case.policy.admission, case.load.agents) == (PRESETS[name].admission, size)
-            ]
+            runs = {side: [r for r in each if r.load.agents == size] for side, each in both.items()}
+            pairs = [[[*map(FIGURES[label], each)] for each in runs.values()] for label in shown]
             rows.append([f"`{name}`", size])
-            for figure in map(FIGURES.get, shown):
-                real, predicted = ([figure(pair[i]) for pair in runs] for i in (0, 1))
-                error = mean(predicted) / mean(real) - 1
-                rows[-1] += [spread(real), f"{spread([mean(predicted)])} ({error:+.0%})"]
-    table(["Preset", "Agents", *(x for name in shown for x in (name, "simulated"))], rows)
+            for real, predicted in (task_times_s(runs), *pairs):
+                rows[-1] += [spread(real), f"{mean(predicted) / mean(real) - 1:+.0%}"]
+    labels = (cell for label in ("Task time, s", *shown) for cell in (label, "Simulated"))
+    table(["Preset", "Agents", *labels], rows)
 
 
 if __name__ == "__main__":

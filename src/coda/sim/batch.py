@@ -19,7 +19,6 @@ from coda.engine.compat import versions
 from coda.errors import UserError
 from coda.settings import Policy, Slo
 from coda.sim import DEFAULT_SETUP, setups
-from coda.sim.front_end import CHAT, FrontEndCosts
 from coda.traces.model import Session
 
 C = TypeVar("C")
@@ -36,7 +35,6 @@ class Case:
     num_workers: int = 1
     slo: Slo = field(default_factory=Slo)
     num_hosts: int = 1
-    front_end: FrontEndCosts = CHAT
 
     @property
     def workers_per_host(self) -> int:
@@ -53,7 +51,6 @@ def simulate(sessions: Sequence[Session], case: Case) -> Result:
         case.policy,
         case.num_workers,
         num_hosts=case.num_hosts,
-        front_end=case.front_end,
     )
     return replace(
         simulation.run(case.slo),
