@@ -43,6 +43,16 @@ groups:
         annotations:
           summary: Only {{ $value | humanizePercentage }} of requests meet the SLO.
 
+      - alert: CodaPrefixesLost
+        expr: |
+          sum by (job, cause) (increase(coda_gateway_lost_tokens_total{cause!="compaction"}[15m]))
+            / on (job) group_left ()
+          (sum by (job) (increase(coda_gateway_prompt_tokens_total[15m])) >= 1000000) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of prompt tokens are computed again: {{ $labels.cause }}."
+
       - alert: CodaRequestStarving
         expr: coda_gateway_longest_wait_seconds > 300
         for: 1m

@@ -149,6 +149,10 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_tokens: int = 0
     reused_tokens: dict[str, int] = {}
     """By where they were cached: `gpu`, `dram`, `disk` or `other`."""
+    shared_tokens: int | None = None
+    """How far its tokens equal those of its session's last request here, cached or not."""
+    block_size: int = 0
+    """A cache hit may be cut back to a multiple of this many tokens."""
     tag: str = ""
     """From `TAG_HEADER`."""
 

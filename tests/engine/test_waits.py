@@ -160,3 +160,20 @@ def test_causes_add_up_to_the_wait_and_no_decision_changes(preset, is_async):
     assert {"busy", "memory", "loading"} <= {c for wait in waits.values() for c in wait.spent_ms}
     for name, ms in waited_ms.items():
         assert sum(waits[name].spent_ms.values()) == pytest.approx(ms, abs=3)
+
+
+@pytest.mark.parametrize("preset", ["vllm", "coda"])
+def test_a_wait_tells_tokens_that_differ_from_tokens_that_were_evicted(preset):
+    rig, first = watched(preset), context("a", 20)
+    for name, hashes, evicts, shared, reused in (
+        ("first", first, False, None, 0),
+        ("evicted", context("b", 24, first), True, 20 * BLOCK, 0),
+        ("changed", context("c", 30, first[:5]), False, 5 * BLOCK, 5 * BLOCK),
+    ):
+        if evicts:
+            rig.forget()
+        rig.add(name, hashes, session="s")
+        rig.drain()
+        wait = report(rig)[name]
+        assert (wait.shared_tokens, sum(wait.reused_tokens.values())) == (shared, reused)
+        assert wait.block_size == BLOCK

@@ -16,6 +16,9 @@ tests:
       - {series: 'coda_gateway_requests_total{status="499"}', values: 0+20x60}
       - {series: 'coda_gateway_requests_total{status="502"}', values: 0+1x60}
       - {series: coda_gateway_broken_streams_total, values: 0+1x60}
+      - {series: coda_gateway_prompt_tokens_total, values: 0+100000x60}
+      - {series: 'coda_gateway_lost_tokens_total{cause="compaction"}', values: 0+30000x60}
+      - {series: 'coda_gateway_lost_tokens_total{cause="evicted"}', values: 0+5000x60}
       - {series: 'coda_gateway_slo_requests_total{outcome="met"}', values: 0+95x60}
       - {series: 'coda_gateway_slo_requests_total{outcome="missed"}', values: 0+5x60}
       - {series: 'coda_gateway_worker_slo_requests_total{worker="a",outcome="met"}', values: 0+8x60}
@@ -65,6 +68,8 @@ tests:
       - {series: 'coda_gateway_requests_total{status="200"}', values: 0+95x60}
       - {series: 'coda_gateway_requests_total{status="429"}', values: 0+5x60}
       - {series: coda_gateway_broken_streams_total, values: 0+5x60}
+      - {series: coda_gateway_prompt_tokens_total, values: 0+100000x60}
+      - {series: 'coda_gateway_lost_tokens_total{cause="system"}', values: 0+30000x60}
       - {series: 'coda_gateway_slo_requests_total{outcome="met"}', values: 0+70x60}
       - {series: 'coda_gateway_slo_requests_total{outcome="missed"}', values: 0+30x60}
       - {series: 'coda_gateway_worker_slo_requests_total{worker="a",outcome="met"}', values: 0+60x60}
@@ -78,6 +83,7 @@ tests:
           - {labels: '{alertname="CodaRequestsFailing"}', value: 1}
           - {labels: '{alertname="CodaStreamsBreaking"}', value: 1}
           - {labels: '{alertname="CodaSloLow"}', value: 1}
+          - {labels: '{alertname="CodaPrefixesLost"}', value: 1}
           - {labels: '{alertname="CodaRequestStarving"}', value: 1}
           - {labels: '{alertname="CodaWorkerDown",worker="c"}', value: 1}
           - {labels: '{alertname="CodaWorkerFlapping",worker="b"}', value: 1}

@@ -136,6 +136,9 @@ async def test_each_round_is_one_plain_line_without_the_prompt(tmp_path, caplog)
         "prompt_tokens_estimated": False,
         "output_tokens_estimated": False,
         "cached_tokens": None,
+        "client": "other",
+        "loss_cause": None,
+        "lost_tokens": 0,
         "tools": [odd],
     }
 

@@ -63,7 +63,9 @@ class Controller:
         self.accounts = Accounts(view)
         self.waits: Waits | None = None
         if "waits" not in without:
-            self.waits = Waits(view, self._fits, self._is_holding, self.accounts.on_wait_end)
+            self.waits = Waits(
+                view, self.sessions, self._fits, self._is_holding, self.accounts.on_wait_end
+            )
         if tiers and tiers.disk:
             tiers.disk.now_ms = view.now_ms
         self.layout: Layout | None = None

@@ -54,13 +54,14 @@ class Attempt:
         worker: Worker,
         round_: Round,
         config: GatewayConfig,
+        on_sent: Callable[[bytes | bytearray], None],
         on_first_output: Callable[[], None],
     ) -> None:
         self.reply = Reply(call.endpoint.protocol)
         self.can_retry = True
         self._call, self._client, self._worker, self._round = call, client, worker, round_
         self._timing, self._max_reply_bytes = config.timing, config.limits.max_reply_bytes
-        self._on_first_output = on_first_output
+        self._on_sent, self._on_first_output = on_sent, on_first_output
         self._has_relayed = False
         self._splitter = EventSplitter()
         self._timer: asyncio.TimerHandle | None = None
@@ -88,6 +89,7 @@ class Attempt:
             connection.send(
                 call.endpoint.method, call.target, call.headers, body.adapted or body.data
             )
+            self._on_sent(body.adapted or body.data)
             if call.wants_stream:
                 self._tick(connection)
             await self._wait_for_status(connection)

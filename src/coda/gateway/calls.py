@@ -15,6 +15,7 @@ from coda.gateway.net.client import REQUEST_ID_HEADER, Client
 from coda.gateway.request.access import Caller
 from coda.gateway.request.body import Body
 from coda.gateway.request.classes import class_of
+from coda.gateway.request.clients import OTHER, client_of
 from coda.gateway.request.fields import inspect
 from coda.gateway.request.identity import identify
 from coda.gateway.request.memory import Share
@@ -61,6 +62,8 @@ class Call:
     wants_stream: bool = False
     session: str | None = None
     is_side_call: bool = False
+    names_session: bool = False
+    client_name: str = OTHER
     size: int = 0
     """The prompt's estimated tokens."""
     stated_tools: list[str] | None = None
@@ -83,6 +86,7 @@ class Call:
             started_at=started_at,
             upload_s=started_at - arrived_at,
             tag=self.tag,
+            client=self.client_name,
             trace_id=self.trace_id,
             team=self.caller.team,
             service_class=self.service_class,
@@ -104,6 +108,7 @@ def refused_round(client: Client, endpoint: Endpoint, caller: Caller, error: Api
         prompt_tokens=0,
         started_at=now,
         upload_s=now - client.arrived_at,
+        client=client_of(client.request.headers),
         team=caller.team,
         service_class=caller.service_class,
         ended_at=now,
@@ -136,7 +141,7 @@ def prepare_call(
     if not endpoint.generates:
         call.model = seat.seats.find(caller, model_name)
         return call
-    call.wants_stream = fields.wants_stream
+    call.wants_stream, call.client_name = fields.wants_stream, client_of(headers)
     call.service_class = class_of(caller.service_class, headers, fields)
     call.size = fields.estimate_tokens(len(body.data))
     if trace := _TRACEPARENT.match(headers.get("traceparent", "")):
@@ -150,7 +155,7 @@ def prepare_call(
         _, _, body.data = inspect(body.data, lambda _: call.model.listed_as)
     if call.pinned is None:
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
-        call.session, call.is_side_call = identity
+        call.session, call.is_side_call, call.names_session = identity
     call.tag = f"{_random_bits(64):x}"
     call.headers += f"{wire.USER_HEADER}: {caller.id}\r\n{wire.TAG_HEADER}: {call.tag}\r\n"
     call.headers += f"{wire.CLASS_HEADER}: {call.service_class}\r\n"

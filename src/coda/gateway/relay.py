@@ -14,9 +14,11 @@ from coda.gateway.config import GatewayConfig
 from coda.gateway.limits.holding import Held, Holding
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import ConnectError, LinkError
+from coda.gateway.prefixes.tracker import Hints, PrefixTracker
 from coda.gateway.reporting.metrics import Metrics
 from coda.gateway.reporting.recorder import Recorder
 from coda.gateway.request.access import ANYONE
+from coda.gateway.request.identity import asks_for_compaction
 from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import Reply
 from coda.gateway.workers.events import Observers, log_failure
@@ -41,6 +43,7 @@ class Shared:
     observers: Observers
     adapter: Adapter
     holding: Holding
+    prefixes: PrefixTracker
 
 
 class Relay:
@@ -185,7 +188,14 @@ class Relay:
         return worker, ticket
 
     def _new_attempt(self, worker: Worker, ticket: Ticket[Worker] | None) -> Attempt:
-        round_ = self._round
+        round_, call = self._round, self._call
+
+        def on_sent(body: bytes | bytearray) -> None:
+            if ticket:
+                compacts = asks_for_compaction(self._client.request.headers)
+                continues = call.pinned is not None
+                hints = Hints(call.endpoint.protocol, call.names_session, continues, compacts)
+                self._shared.prefixes.note_sent(round_, hints, body)
 
         def on_first_output() -> None:
             if ticket:
@@ -195,7 +205,7 @@ class Relay:
                 self._notify("round_first_token")
 
         config = self._shared.config
-        attempt = Attempt(self._call, self._client, worker, round_, config, on_first_output)
+        attempt = Attempt(call, self._client, worker, round_, config, on_sent, on_first_output)
         self._reply = attempt.reply
         return attempt
 

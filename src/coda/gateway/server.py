@@ -24,6 +24,7 @@ from coda.gateway.net.accept import accepting
 from coda.gateway.net.client import Client
 from coda.gateway.net.tls import Certificate, trusting
 from coda.gateway.port import bind, listen
+from coda.gateway.prefixes.tracker import PrefixTracker
 from coda.gateway.relay import Relay, Shared
 from coda.gateway.reporting import metrics
 from coda.gateway.reporting.logs import RoundLog
@@ -67,7 +68,8 @@ class Gateway:
         limits = config.limits
         self.url, self.config = "", config
         self.users = Users(config)
-        self.observers = Observers(RoundLog()) if config.logs_rounds else Observers()
+        self.prefixes = PrefixTracker()
+        self.observers = Observers(self.prefixes, *([RoundLog()] if config.logs_rounds else []))
         self.pool = pool = Pool(config, self.observers)
         self.workers, self.placement, self.models = pool.workers, pool.placement, pool.models
         self._bodies = Budget(max(limits.max_buffered_bytes, 2 * limits.max_body_bytes))
@@ -77,13 +79,21 @@ class Gateway:
         self.metrics = metrics.Metrics(self.placement, self._bodies, self._answers, self.scores)
         self.history = History(config, pool)
         self.metrics.register(self.history)
+        self.metrics.register(self.prefixes.metrics)
         adapter = Adapter(config, self.metrics)
         self.seats, self.holding = Seats(config, pool.models, self._bodies), Holding(config)
         self.history.ledger.on_use = self.seats.budgets.count
         self.metrics.register(self.seats)
         self.metrics.register(self.holding)
         self._shared = Shared(
-            config, pool, self.metrics, recorder, self.observers, adapter, self.holding
+            config,
+            pool,
+            self.metrics,
+            recorder,
+            self.observers,
+            adapter,
+            self.holding,
+            self.prefixes,
         )
         self._mounted: dict[str, dict[str, tuple[Handler, Access]]] = {}
         self._is_draining = False

@@ -19,6 +19,8 @@ class Session:
     """When its latest request arrived or ended."""
     block_hashes: Sequence[bytes] = ()
     """The context of its latest request."""
+    num_shared_blocks: int | None = None
+    """How many of those hashes the context before it began with. None if it replaced none."""
     waiting: set[str] = field(default_factory=set)
     running: set[str] = field(default_factory=set)
     tools: tuple[str, ...] | None = None

@@ -21,6 +21,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request, RequestStatus
 
 from coda.engine.compat.view import SchedulerView
+from coda.engine.kv.sessions import Sessions
 from coda.engine.mechanism import Mechanism
 from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tag_of, tier_of
 
@@ -42,6 +43,7 @@ class _Account:
     was_passed: bool = False
     spent_ms: dict[str, float] = field(default_factory=dict)
     reused_tokens: dict[str, int] | None = None
+    shared_tokens: int | None = None
 
 
 class Waits(Mechanism):
@@ -54,6 +56,7 @@ class Waits(Mechanism):
     def __init__(
         self,
         view: SchedulerView,
+        sessions: Sessions,
         fits: Callable[[Request, int], bool],
         is_holding: Callable[[], bool],
         on_end: Callable[[Request, Wait], None],
@@ -62,7 +65,7 @@ class Waits(Mechanism):
         keeps out a request that may fit. `on_end` is told of each wait that has ended.
         """
         self._view, self._fits, self._is_holding = view, fits, is_holding
-        self._on_end = on_end
+        self._sessions, self._on_end = sessions, on_end
         self._accounts: dict[str, _Account] = {}
         self._arrived: list[_Account] = []
         self._prefilling: set[_Account] = set()
@@ -73,6 +76,9 @@ class Waits(Mechanism):
 
     def on_arrival(self, request: Request) -> None:
         account = _Account(request, float(request.arrival_time) * 1e3)
+        session = self._sessions.of(request.request_id)
+        if session and session.num_shared_blocks is not None:
+            account.shared_tokens = session.num_shared_blocks * self._view.hash_block_size
         self._accounts[request.request_id] = account
         self._arrived.append(account)
 
@@ -213,6 +219,8 @@ class Waits(Mechanism):
             cause="" if has_ended else cause,
             prompt_tokens=account.request.num_prompt_tokens,
             reused_tokens=account.reused_tokens or {},
+            shared_tokens=account.shared_tokens,
+            block_size=self._view.block_size,
             tag=tag_of(account.request.session_id),
         )
 

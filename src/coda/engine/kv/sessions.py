@@ -86,6 +86,7 @@ class Sessions:
         if self._is_aware and session.tools is not None:
             self._predictor.observe(session.tools, max(0.0, now_ms - session.since_ms))
         session.since_ms, session.block_hashes, session.tools = now_ms, block_hashes, None
+        session.num_shared_blocks = shared if previous else None
         session.waiting.add(request_id)
         self._by_request[request_id] = key, session
         self._bound(session)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from coda import wire
 from coda.gateway.history.record import CUT_OFF, OPEN, REFUSALS, STOCK, Record
+from coda.gateway.prefixes.causes import advice
 from coda.gateway.workers.events import CLIENT_LEFT
 
 
@@ -166,10 +167,12 @@ def circumstances(record: Record) -> Iterator[str]:
         yield "That worker gave no final account of it."
     yield _tokens(record)
     if record.loss_cause:
+        title, remedy = advice(record.loss_cause, record.loss_message)
+        took = f", which took about {duration(record.lost_ms)}" if record.lost_ms else ""
         yield (
-            f"{_plural(record.lost_tokens, 'token')} of the session's last prompt had to be "
-            f"computed again, which took about {duration(record.lost_ms)} ({record.loss_cause})."
-        )
+            f"{title}, so {_plural(record.lost_tokens, 'token')} had to be computed again{took}. "
+            f"{remedy}"
+        ).strip()
     if record.task_ms is not None and (record.task_rounds or 0) > 1:
         yield (
             f"It ended a task of {record.task_rounds} requests, "

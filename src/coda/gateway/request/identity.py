@@ -33,6 +33,8 @@ class Identity(NamedTuple):
     """The key that workers know the session by. It begins with the user's id."""
     is_side_call: bool = False
     """The request carries the session's id but is no part of its conversation, like a title."""
+    is_stated: bool = False
+    """The client has named the session. Otherwise it is known only by its first messages."""
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -83,7 +85,8 @@ def identify(
     seed = xxhash.xxh3_64_intdigest(model.encode())
     if name := _stated_name(headers, fields):
         key = wire.session_key(user, xxhash.xxh3_128_hexdigest(name, seed))
-        return Identity(key, wire.TOOLS_HEADER not in headers and _is_side_call(headers, fields))
+        is_side_call = wire.TOOLS_HEADER not in headers and _is_side_call(headers, fields)
+        return Identity(key, is_side_call, is_stated=True)
     # A conversation is named after its first request. That is not always the part before the
     # model's first turn: a preamble that many share may hold example turns.
     fingerprint = None
@@ -101,6 +104,11 @@ def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
             return f"{name}\n{agent}".encode(errors="surrogateescape")
     quoted = bytes(fields.session_id)
     return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
+
+
+def asks_for_compaction(headers: Mapping[str, str]) -> bool:
+    """Codex always says so, and Claude Code if it is told to label its requests."""
+    return "compaction" in (headers.get("x-claude-code-request-class"), codex_request_kind(headers))
 
 
 def codex_request_kind(headers: Mapping[str, str]) -> str | None:
