@@ -93,12 +93,12 @@ def test_codas_kernel_is_credited_with_no_more_than_vllms_best(name, step):
 
 
 def test_an_mtp_head_takes_a_pass_for_each_draft_when_it_is_the_drafter():
-    small = DEPLOYMENTS["h100-qwen3-30b"]
+    small = DEPLOYMENTS["h100-qwen3-30b"].deployment
     one_layer = {
-        name: tuple(replace(each, count=1) for each in getattr(small.shape, name))
+        name: tuple(replace(each, count=1) for each in getattr(small.shard, name))
         for name in ("linears", "attention", "experts")
     }
-    head = replace(small.shape, num_layers=1, **one_layer)
+    head = replace(small.shard, num_layers=1, **one_layer)
     setup = replace(small, mtp=head).setup("with a head", H100.capacity, ())
     assert setup.mtp.kv_bytes_per_token * 48 == setup.capacity.kv_bytes_per_token
     mtp, plain = timer(setup, speculation=Speculation.MTP), timer(setup)

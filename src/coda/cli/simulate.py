@@ -10,8 +10,8 @@ from typer import Option
 from coda.cli import load as flags
 from coda.cli.engine_flags import SloFlags, Switches
 from coda.cli.groups import with_groups
+from coda.cli.hardware import HardwareFlags
 from coda.settings import DEFAULT_PRESET, PRESETS, Routing, parse_size
-from coda.sim import DEFAULT_SETUP
 
 if TYPE_CHECKING:
     from coda.sim.batch import Case
@@ -22,20 +22,9 @@ ReportPath = Annotated[
 
 
 @dataclass(frozen=True)
-class CaseFlags:
+class CaseFlags(HardwareFlags):
     """What to simulate: the hardware, the presets, and how the trace is replayed."""
 
-    setup: Annotated[
-        str,
-        Option(
-            metavar="NAME|PROFILE",
-            help="a100-qwen3-30b, 8xa100-qwen3-235b, h100-qwen3-30b, or a profile's path.",
-        ),
-    ] = DEFAULT_SETUP
-    workers: Annotated[int, Option(min=1, max=256, help="How many workers in all.")] = 1
-    hosts: Annotated[
-        int, Option(min=1, max=256, help="The workers are divided evenly among so many hosts.")
-    ] = 1
     policy: Annotated[
         list[str] | None,
         Option(help=f"{', '.join(PRESETS)}. Give several to compare. Default: {DEFAULT_PRESET}."),
@@ -84,13 +73,14 @@ class CaseFlags:
             warmup_s=self.warmup,
             duration_s=self.duration,
         )
-        per_host = setups.workers_per_host(self.workers, self.hosts)
-        sizes = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
-        setup = setups.with_tiers(setups.find(self.setup), per_host, *sizes)
-        return {
-            name: Case(load, setup, p, self.workers, slo, self.hosts)
-            for name, p in policies.items()
-        }
+        sizes = [None if size is None else parse_size(size) for size in (self.dram, self.disk_size)]
+        cases = {}
+        for name, policy in policies.items():
+            setup = next(self.setups(policy, self.tensor_sizes()))
+            count, hosts = self.num_workers(setup), self.num_hosts()
+            setup = setups.with_tiers(setup, setups.workers_per_host(count, hosts), *sizes)
+            cases[name] = Case(load, setup, policy, count, slo, hosts)
+        return cases
 
 
 @with_groups

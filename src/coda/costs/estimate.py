@@ -24,25 +24,13 @@ HOST_LAYER_MS = 0.15
 _SIZES = tuple(sorted({float(round(2 ** (half / 2))) for half in range(31)}))
 
 
-def default_backend(model: ModelShape, gpu: Gpu) -> str:
-    """The attention backend that vLLM 0.35.0 picks (`_get_backend_priorities` in its source)."""
-    if any(layers.kind is not AttentionKind.HEADS for layers in model.attention):
-        return "MLA"
-    major = int(gpu.compute_capability)
-    if major == 9:
-        return "FlashAttention 3"
-    if major == 8 and any(layers.has_sinks for layers in model.attention):
-        return "Triton"
-    is_plain = all(a.precision is Precision.BF16 and not a.has_sinks for a in model.attention)
-    return "FlashAttention 2" if is_plain and major != 10 else "FlashInfer"
-
-
 def step_costs(
-    model: ModelShape, operators: Operators, num_gpus: int = 1, is_expert_parallel: bool = False
+    shard: ModelShape, operators: Operators, num_gpus: int, *, has_fa2: bool
 ) -> StepCosts:
-    """Of one worker whose `num_gpus` are tensor-parallel."""
-    shard = model.shard(num_gpus, is_expert_parallel)
-    is_fa2 = default_backend(model, operators.gpu) == "FlashAttention 2"
+    """Of one worker whose `num_gpus` are tensor-parallel, and each hold such a `shard`.
+
+    `has_fa2` says that vLLM's default backend for this model and GPU is FlashAttention 2.
+    """
     token_ms = sum(
         _rates(layers, operators, "prefill").running_ms(work.prefill_work(layers, 0, layers.count))
         for layers in shard.attention
@@ -55,9 +43,9 @@ def step_costs(
         positions=Curve.fit((n, _sampling_ms(shard, operators, num_gpus, n)) for n in _SIZES),
         prefill_token_ms=token_ms,
         attention=tuple(_attention(layers, operators) for layers in shard.attention),
-        host_ms=HOST_LAYER_MS * model.num_layers,
-        fa2_decodes=is_fa2,
-        fa2_prefills=is_fa2,
+        host_ms=HOST_LAYER_MS * shard.num_layers,
+        fa2_decodes=has_fa2,
+        fa2_prefills=has_fa2,
     )
 
 

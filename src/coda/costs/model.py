@@ -1,6 +1,6 @@
 """A model's shape: all that its memory and its step times depend on.
 
-Each class describes `count` equal layers. Sizes are the whole model's, and `shard` gives one GPU's.
+Each class describes `count` equal layers. `shard` gives one GPU's part of a whole model.
 """
 
 from dataclasses import dataclass, replace
@@ -93,7 +93,6 @@ class AttentionLayers:
     """The most tokens that one query reads: a window, or what an indexer picks."""
     expanded_size: int = 0
     """Of a head's key and value together, where a prefill expands latent entries to those."""
-    has_sinks: bool = False
     tokens_per_entry: int = 1
     """Above one where several tokens are compressed into one entry of KV."""
 

@@ -34,6 +34,18 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class KvLayout:
+    """The KV cache groups that vLLM planned for a model. Bytes are counted as in `Capacity`."""
+
+    configs: bytes
+    """vLLM's `CacheConfig` and `KVCacheConfig` of one GPU, pickled."""
+    token_bytes: float
+    """What each token of a running request takes, in the groups that keep all of them."""
+    request_bytes: int
+    """What a running request takes besides, for its windows and recurrent states."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class MtpHead:
     """A model's own layer for multi-token prediction, which drafts one token in each pass."""
 
@@ -46,6 +58,7 @@ class MtpHead:
 class Setup:
     name: str
     is_estimate: bool
+    num_gpus: int = 1
     capacity: Capacity
     state: StateCosts
     decode: DecodeCosts
@@ -53,6 +66,8 @@ class Setup:
     steps: StepCosts | None = None
     """Without it, steps take the times of `decode` and of `state.prefill`."""
     mtp: MtpHead | None = None
+    layout: KvLayout | None = None
+    """Without it, KV is one group of full attention."""
     attention: AttentionProfile | None = None
     """What the cohort policy decides by. Without it, no step is split."""
     speculates: bool = False

@@ -4,7 +4,7 @@ The three named setups have the memory of the paper's hosts (Jiang et al., arXiv
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,51 +38,36 @@ class Deployment:
     """One worker: a model over `num_gpus` that are tensor-parallel."""
 
     model: str
-    shape: ModelShape
-    max_model_len: int
-    gpu: Gpu
-    num_gpus: int = 1
-    is_expert_parallel: bool = False
+    shard: ModelShape
+    """What each GPU holds, as is `mtp`."""
     mtp: ModelShape | None = None
-
-    @property
-    def shard(self) -> ModelShape:
-        return self.shape.shard(self.num_gpus, self.is_expert_parallel)
-
-    def capacity(self, kv_bytes: int) -> Capacity:
-        """With `kv_bytes` on all of its GPUs together, and vLLM's default limits for the GPU."""
-        is_large = self.gpu.memory_gib >= 70 and self.gpu.compute_capability > 8
-        chunk_tokens = 16_384 if self.gpu.memory_gib >= 160 else 8192
-        return Capacity(
-            block_size=BLOCK_SIZE,
-            kv_bytes_per_token=self.num_gpus * self.shard.kv_bytes_per_token,
-            gpu_bytes=kv_bytes,
-            dram_bytes=self.num_gpus * DRAM_BYTES_PER_GPU,
-            disk_bytes=self.num_gpus * DISK_BYTES_PER_GPU,
-            max_model_len=self.max_model_len,
-            max_num_batched_tokens=chunk_tokens if is_large else 2048,
-            max_num_seqs=1024 if is_large else 256,
-        )
+    gpu: Gpu
+    num_gpus: int
+    num_copies: int
+    """The GPUs whose KV differs. It is one under MLA, where each holds the same."""
+    is_expert_parallel: bool
+    has_fa2: bool
+    """Whether vLLM's default backend is FlashAttention 2."""
 
     def setup(self, name: str, capacity: Capacity, flags: tuple[str, ...]) -> Setup:
         """`flags` are those for vLLM, beside the model and its parallelism."""
-        operators, parallel = Operators.of(self.gpu), (self.num_gpus, self.is_expert_parallel)
-        steps = estimate.step_costs(self.shape, operators, *parallel)
+        operators = Operators.of(self.gpu)
+        steps = estimate.step_costs(self.shard, operators, self.num_gpus, has_fa2=self.has_fa2)
         decode, head = steps.decode(), None
         if self.mtp is not None:
-            shard = self.mtp.shard(*parallel)
             head = MtpHead(
-                steps=estimate.step_costs(self.mtp, operators, *parallel),
-                weight_bytes=round(self.num_gpus * shard.layer_bytes),
-                kv_bytes_per_token=self.num_gpus * shard.kv_bytes_per_token,
+                steps=estimate.step_costs(self.mtp, operators, self.num_gpus, has_fa2=self.has_fa2),
+                weight_bytes=round(self.num_gpus * self.mtp.layer_bytes),
+                kv_bytes_per_token=self.num_copies * self.mtp.kv_bytes_per_token,
             )
         return Setup(
             name=name,
             is_estimate=True,
+            num_gpus=self.num_gpus,
             capacity=capacity,
             state=StateCosts(
                 steps.prefill(capacity.max_num_batched_tokens),
-                restore=Curve((1e9 * self.gpu.pcie_gb_per_s * self.num_gpus,), (1e3,)),
+                restore=Curve((1e9 * self.gpu.pcie_gb_per_s * self.num_copies,), (1e3,)),
                 load=Curve((DISK_BYTES_PER_S,), (1e3,)),
             ),
             decode=decode,
@@ -117,34 +102,55 @@ def _qwen3(num_layers: int, hidden_size: int, num_heads: int, expert_size: int) 
     )
 
 
-_SMALL = Deployment(
-    model="Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8",
-    shape=_qwen3(48, 2048, 32, 768),
-    max_model_len=262_144,
-    gpu=gpus.known()["a100"],
-)
+@dataclass(frozen=True, slots=True)
+class Named:
+    model: str
+    shape: ModelShape
+    max_model_len: int
+    gpu: str
+    num_gpus: int = 1
+
+    @property
+    def deployment(self) -> Deployment:
+        is_spread = self.num_gpus > 1
+        return Deployment(
+            model=self.model,
+            shard=self.shape.shard(self.num_gpus, is_spread),
+            gpu=gpus.known()[self.gpu],
+            num_gpus=self.num_gpus,
+            num_copies=self.num_gpus,
+            is_expert_parallel=is_spread,
+            has_fa2=self.gpu == "a100",
+        )
+
+    def setup(self, name: str) -> Setup:
+        """Each GPU has as much room for weights and KV as the paper's had."""
+        deployment, count = self.deployment, self.num_gpus
+        spare_bytes = _SMALL[1].weight_bytes - deployment.shard.weight_bytes
+        # vLLM's defaults for each GPU.
+        num_tokens, num_seqs = (2048, 256) if self.gpu == "a100" else (8192, 1024)
+        capacity = Capacity(
+            block_size=BLOCK_SIZE,
+            kv_bytes_per_token=count * deployment.shard.kv_bytes_per_token,
+            gpu_bytes=count * round(KV_BYTES_BESIDE_30B + spare_bytes),
+            dram_bytes=count * DRAM_BYTES_PER_GPU,
+            disk_bytes=count * DISK_BYTES_PER_GPU,
+            max_model_len=self.max_model_len,
+            max_num_batched_tokens=num_tokens,
+            max_num_seqs=num_seqs,
+        )
+        flags = f"--max-model-len={self.max_model_len}", f"--block-size={BLOCK_SIZE}"
+        return deployment.setup(name, capacity, flags)
+
+
+_SMALL = "Qwen/Qwen3-Coder-30B-A3B-Instruct-FP8", _qwen3(48, 2048, 32, 768), 262_144
+# The paper's Qwen3-235B-A22B, in the release that takes long contexts.
+_LARGE = "Qwen/Qwen3-235B-A22B-Instruct-2507-FP8", _qwen3(94, 4096, 64, 1536), 131_072
 DEPLOYMENTS = {
-    "a100-qwen3-30b": _SMALL,
-    # The paper's Qwen3-235B-A22B, in the release that takes long contexts.
-    "8xa100-qwen3-235b": Deployment(
-        model="Qwen/Qwen3-235B-A22B-Instruct-2507-FP8",
-        shape=_qwen3(94, 4096, 64, 1536),
-        max_model_len=131_072,
-        gpu=gpus.known()["a100"],
-        num_gpus=8,
-        is_expert_parallel=True,
-    ),
-    "h100-qwen3-30b": replace(_SMALL, gpu=gpus.known()["h100"]),
+    "a100-qwen3-30b": Named(*_SMALL, "a100"),
+    "8xa100-qwen3-235b": Named(*_LARGE, "a100", num_gpus=8),
+    "h100-qwen3-30b": Named(*_SMALL, "h100"),
 }
-
-
-def named_setup(name: str) -> Setup:
-    """Each GPU has as much room for weights and KV as the paper's had."""
-    deployment = DEPLOYMENTS[name]
-    spare_bytes = _SMALL.shape.weight_bytes - deployment.shard.weight_bytes
-    capacity = deployment.capacity(deployment.num_gpus * round(KV_BYTES_BESIDE_30B + spare_bytes))
-    flags = f"--max-model-len={deployment.max_model_len}", f"--block-size={BLOCK_SIZE}"
-    return deployment.setup(name, capacity, flags)
 
 
 def attention_profile(decode: DecodeCosts, capacity: Capacity) -> AttentionProfile:

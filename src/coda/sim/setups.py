@@ -1,6 +1,7 @@
 """Choosing a setup: one of our estimates, or a measured profile."""
 
 import os
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from coda.engine.virtual.steps import attention_plan
 from coda.errors import UserError
 from coda.settings import Attention, Policy, format_size
 from coda.sim import DEFAULT_SETUP
-from coda.sim.estimates import DEPLOYMENTS, named_setup
+from coda.sim.estimates import DEPLOYMENTS
 
 MAX_BLOCKS = 1 << 22
 """In one worker's GPU or DRAM. Each is an object in vLLM's managers."""
@@ -25,7 +26,7 @@ NO_DRAFTS = (
 
 @cache
 def named(name: str) -> Setup:
-    return named_setup(name)
+    return DEPLOYMENTS[name].setup(name)
 
 
 def find(name_or_path: str) -> Setup:
@@ -42,10 +43,12 @@ def find(name_or_path: str) -> Setup:
 
 def from_profile(profile: profiles.Profile, name: str) -> Setup:
     """A tier that the profile did not time is taken to have the paper's rate."""
-    assumed = named(DEFAULT_SETUP).state
+    assumed, parallelism = named(DEFAULT_SETUP).state, profile.configuration.get("parallelism", "")
+    sizes = re.fullmatch(r"tp([1-9]\d?) pp([1-9]\d?)", parallelism)
     return Setup(
         name=name,
         is_estimate=False,
+        num_gpus=int(sizes[1]) * int(sizes[2]) if sizes else 1,
         capacity=profile.capacity,
         state=StateCosts(
             profile.prefill, profile.restore or assumed.restore, profile.load or assumed.load

@@ -22,7 +22,7 @@ OUR_CLASSES = {
 }
 # The CPU platform, the tools and start-up have nothing to step aside for.
 WITHOUT_FALLBACK = (
-    *("cpu.", "attention.cpu", "compat.attention_scales"),
+    *("cpu.", "attention.cpu", "compat.attention_scales", "compat.absent_gpu"),
     *(
         "virtual.",
         "audit.",

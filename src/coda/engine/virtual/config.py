@@ -1,6 +1,7 @@
 """vLLM's configuration for a model that has capacities but no weights. It needs no network."""
 
 import json
+import pickle
 import tempfile
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig
 
-from coda.costs.setup import Capacity
+from coda.costs.setup import Capacity, KvLayout
 from coda.engine.start import launch
 from coda.engine.start.additions import write_settings
 from coda.errors import UserError
@@ -31,10 +32,12 @@ _SHAPE = {
 }
 
 
-def engine_config(capacity: Capacity, policy: Policy) -> tuple[VllmConfig, KVCacheConfig]:
-    """The counts of blocks are the capacity's; their bytes are those of a stand-in model."""
+def engine_config(
+    capacity: Capacity, policy: Policy, layout: KvLayout | None = None
+) -> tuple[VllmConfig, KVCacheConfig]:
+    """The counts of blocks are the capacity's. Their bytes are one GPU's, or a stand-in model's."""
     num_blocks = capacity.gpu_bytes // capacity.block_bytes
-    if (num_blocks - 1) * capacity.block_size < capacity.max_model_len:
+    if layout is None and (num_blocks - 1) * capacity.block_size < capacity.max_model_len:
         raise UserError(
             f"The GPU's KV memory holds no context of {capacity.max_model_len:,} tokens."
         )
@@ -55,22 +58,30 @@ def engine_config(capacity: Capacity, policy: Policy) -> tuple[VllmConfig, KVCac
             additional_config={"coda": write_settings(WorkerSettings(policy))},
         ).create_engine_config()
 
-    spec = AttentionSpec(
-        block_size=capacity.block_size, num_kv_heads=1, head_size=64, dtype=torch.float32
-    )
-    layers = [{"layer": FullAttentionManager.layer_config(spec)}]
-    config.cache_config.kv_cache_layout = "LBHNC"
-    groups = get_global_kv_cache_groups(config, layers)
-    kv_configs = get_kv_cache_configs(config, layers, [num_blocks * spec.page_size_bytes], groups)
-    kv_config = generate_scheduler_kv_cache_config(kv_configs)
-    kv_config.hash_block_size = kv_config.cache_hit_alignment_tokens = capacity.block_size
-    config.cache_config.num_gpu_blocks = kv_config.num_blocks
+    if layout is None:
+        kv_config = _full_attention(config, num_blocks)
+    else:
+        config.cache_config, kv_config = pickle.loads(layout.configs)
 
     if dram_blocks := capacity.dram_bytes // capacity.block_bytes:
         disk = Path() if capacity.disk_bytes else None
-        sizes = launch.TierSizes("virtual", dram_blocks * spec.page_size_bytes, disk)
+        block_bytes = kv_config.kv_cache_tensors[0].size // kv_config.num_blocks
+        sizes = launch.TierSizes("virtual", dram_blocks * block_bytes, disk)
         config.kv_transfer_config = launch.transfer_config(sizes)
         config.kv_transfer_config.kv_connector_extra_config.update(
             spec_name="VirtualSpec", spec_module_path="coda.engine.virtual.tiers"
         )
     return config, kv_config
+
+
+def _full_attention(config: VllmConfig, num_blocks: int) -> KVCacheConfig:
+    block_size = config.cache_config.block_size
+    spec = AttentionSpec(block_size=block_size, num_kv_heads=1, head_size=64, dtype=torch.float32)
+    layers = [{"layer": FullAttentionManager.layer_config(spec)}]
+    config.cache_config.kv_cache_layout = "LBHNC"
+    groups = get_global_kv_cache_groups(config, layers)
+    kv_configs = get_kv_cache_configs(config, layers, [num_blocks * spec.page_size_bytes], groups)
+    kv_config = generate_scheduler_kv_cache_config(kv_configs)
+    kv_config.hash_block_size = kv_config.cache_hit_alignment_tokens = block_size
+    config.cache_config.num_gpu_blocks = kv_config.num_blocks
+    return kv_config

@@ -9,6 +9,7 @@ import numpy as np
 from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -70,7 +71,7 @@ class VirtualWorker:
         self._setup, self._clock, self._skip = setup, host.clock, skip
         self.timer = StepTimer(setup, policy)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
-        config, _ = configs = engine_config(setup.capacity, policy)
+        config, _ = configs = engine_config(setup.capacity, policy, setup.layout)
         config.scheduler_config.async_scheduling = is_async
         config.scheduler_config.policy = "priority" if by_priority else "fcfs"
         self.scheduler = _scheduler(configs, setup, host, self._wake, without)
@@ -260,7 +261,8 @@ def _scheduler(
 
     def controller(view: SchedulerView) -> Controller:
         if tiers := Tiers.of(view.connector):
-            tiers.chunk_bytes = tiers.chunk_tokens * setup.capacity.kv_bytes_per_token
+            chunk_blocks = tiers.groups[0].tokens_per_chunk // tiers.groups[0].tokens_per_block
+            tiers.chunk_bytes = chunk_blocks * setup.capacity.block_bytes
             host.attach(tiers, setup.state.restore, setup.state.load, wake)
         return Controller(view, tiers, lambda: setup.state, setup.decode, without)
 
@@ -277,6 +279,7 @@ def _scheduler(
         vllm_config=config,
         kv_cache_config=kv_config,
         structured_output_manager=StructuredOutputManager(config),
-        block_size=setup.capacity.block_size,
+        block_size=resolve_kv_cache_block_sizes(kv_config, config)[0],
+        hash_block_size=setup.capacity.block_size,
     )
     return scheduler
