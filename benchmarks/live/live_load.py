@@ -65,9 +65,9 @@ def profile() -> Path:
 
 
 @contextmanager
-def serving(preset: str, workers: int = 1) -> Iterator[Server]:
+def serving(preset: str, workers: int = 1, *more_flags: str) -> Iterator[Server]:
     flags = [f"--policy={preset}", f"--dram={DRAM_BYTES * workers}", f"--profile={profile()}"]
-    flags += SLO_FLAGS
+    flags += [*SLO_FLAGS, *more_flags]
     flags += [f"--workers={workers}"] if workers > 1 else []
     with running(*CODA, "serve", model(), *ENGINE_FLAGS, *flags, env=ENVIRONMENT) as server:
         yield server

@@ -8,7 +8,7 @@ import numpy as np
 from coda.engine.drafts.scopes import NO_TAG, Tags
 from coda.kernels.cpu import suffix
 
-LEAST_CHANCE = 0.25
+LEAST_CHANCE = 0.15
 """On a CPU each draft adds to the step's time. One that is less likely than this does not pay."""
 MATCH_CLASSES = (1, 2, 3, 4, 5, 6, 10, 20)
 """The longest match in each class but the last, as in vLLM's statistics of acceptance."""
