@@ -22,6 +22,7 @@ MODELS = ("hybrid", "full")
 COMPILES_FOR_H100 = ("tests/kernels/test_gpu.py", "-k", "compiles and 90-")
 """With the heads of both models."""
 PLANS = ("balanced", "whole", "cohorts")
+DRAFTING = ("balanced", "suffix")
 
 
 def stages(folder: Path, *, has_gpu: bool) -> list[Stage]:
@@ -38,6 +39,13 @@ def stages(folder: Path, *, has_gpu: bool) -> list[Stage]:
         stage("kernel", 240, "kernel:launched_tests", "tests/kernels/gpu_checks.py"),
         stage("backends", 240, "kernel:launched_tests", "tests/engine/attention/gpu_checks.py"),
         stage("tunings", 180, "kernel:check_tunings"),
+        stage("drafter", 120, "kernel:launched_tests", "tests/kernels/suffix_checks.py"),
+        *(
+            stage(
+                f"{model}-drafts", 200, "equality:coda", model, *DRAFTING, after=[f"{model}-stock"]
+            )
+            for model in MODELS
+        ),
         *(
             stage(f"{model}-{plan}", 200, "equality:coda", model, plan, after=[f"{model}-stock"])
             for plan in PLANS

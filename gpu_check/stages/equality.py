@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from coda.doctor import outputs, stored_kv
-from coda.doctor.comparison import Comparison, Subject, _Reference
+from coda.doctor.comparison import DRAFTS, Comparison, Subject, _Reference
 from coda.doctor.outputs import Answer, Step
 from coda.doctor.server import Server, serving
 from coda.engine.start.additions import CHECK_TOKENS_VARIABLE
@@ -131,7 +131,7 @@ async def _ask_stock(run: StageRun, engine: models.Engine) -> Stock:
         return Stock(reference, forced, await _probe(server, "configuration"), run.report.ok)
 
 
-async def coda(run: StageRun, kind: str, plan: str) -> None:
+async def coda(run: StageRun, kind: str, plan: str, speculation: str = "off") -> None:
     engine = models.Engine(run, kind)
     if not (path := run.work / f"{kind}.stock").exists():
         return run.add("stock vLLM's answers", False, f"The stage {kind}-stock has left none.")
@@ -139,7 +139,8 @@ async def coda(run: StageRun, kind: str, plan: str) -> None:
     run.add("a wrong context would show", stock.is_sensitive, f"See the stage {kind}-stock.")
     os.environ[CHECK_TOKENS_VARIABLE] = str(engine.window * 3 // 4 + outputs.OUTPUT_TOKENS)
     with TemporaryDirectory(dir=run.work) as disk:
-        flags = [f"--attention={plan}", *PAUSING, *engine.tier_flags(disk)]
+        flags = [f"--attention={plan}", f"--speculation={speculation}", *PAUSING]
+        flags += engine.tier_flags(disk)
         if plan == "cohorts":
             flags.append(f"--profile={_splitting_profile(run, stock.configuration)}")
         async with _serving(run, engine, [*CODA, "worker"], *flags) as server:
@@ -159,6 +160,8 @@ async def coda(run: StageRun, kind: str, plan: str) -> None:
     passed = {check.name for check in run.report.checks if check.result == "ok"}
     # The doctor skips a tier that is off. Here both must be on.
     run.add("both tiers were read", {"reuse from DRAM", "reuse from disk"} <= passed)
+    if speculation != "off":
+        run.add("drafts were accepted and rejected", DRAFTS in passed)
 
 
 def _check_counts(run: StageRun, plan: str, steps: Counter[str], paused: Counter[str]) -> None:

@@ -55,7 +55,7 @@ def doctor(
     from coda.engine.start import own_flags
     from coda.fleet import devices, local
 
-    switches.apply(policy)
+    served = switches.apply(policy)
     has_gpu = bool(devices.gpus())
     model, flags = choose_model(arguments, has_gpu=has_gpu, any_vllm=True)
     own = own_flags.read(flags)
@@ -87,7 +87,8 @@ def doctor(
     if "dram" in parts:
         print(f"Starting {model} under memory pressure.", file=sys.stderr)
         with _scratch_tiers(tiers, own, has_gpu) as (size, folder):
-            stored_kv.check(findings, [model, *flags], size, folder)
+            stored_kv.check(findings, [model, *flags], size, folder, served)
+    vouching.vouch_for_drafts(findings, model)
     if versions.mismatch():
         vouching.vouch(findings, parts, has_gpu=has_gpu)
 

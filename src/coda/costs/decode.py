@@ -1,7 +1,7 @@
 """How long a decode step takes. The simulator advances by it, and admission bounds a step by it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf, sqrt
 from operator import mul
 
@@ -60,12 +60,38 @@ class DraftingCosts(DecodeCosts):
     drafter: "DraftingCosts | None" = None
     """One pass of the model's MTP head, if that drafts. Each draft of a request takes one."""
 
+    def __post_init__(self) -> None:
+        DecodeCosts.__post_init__(self)
+        if not (0 <= self.ms_per_draft_pair < inf and 0 <= self.verify_ms_per_token < inf):
+            raise ValueError("the costs of drafts cannot be negative")
+
     @classmethod
     def of_profile(cls, decode: DecodeCosts, prefill: PrefillCosts) -> "DraftingCosts":
-        """A draft attends to its context as a prefill's token does."""
+        """Unless drafts were timed, one attends to its context as a prefill's token does."""
+        if isinstance(decode, DraftingCosts):
+            return decode
         return cls(
             decode.rows, decode.ms_per_context_token, decode.mixed_penalty, prefill.ms_per_pair
         )
+
+    @classmethod
+    def fit_drafts(
+        cls,
+        plain: DecodeCosts,
+        num_drafts: int,
+        short: Sequence[tuple[int, float]],
+        long: Sequence[tuple[Sequence[int], float]],
+    ) -> "DraftingCosts":
+        """From samples as `fit` takes them, of steps in which each row had `num_drafts`."""
+        sizes, times_ms = plain.rows.sizes, plain.rows.times_ms
+        wider = [(rows * (1 + num_drafts), ms) for rows, ms in short]
+        rows = Curve.fit(
+            [*zip(sizes, times_ms, strict=True), *(w for w in wider if w[0] > sizes[-1])]
+        )
+        costs = cls(rows, plain.ms_per_context_token, plain.mixed_penalty)
+        extra_ms = sum(ms - costs.step_ms(ns, [num_drafts] * len(ns)) for ns, ms in long)
+        num_pairs = num_drafts * sum(sum(ns) for ns, _ in long)
+        return replace(costs, ms_per_draft_pair=max(0.0, extra_ms / num_pairs))
 
     def step_ms(self, lengths: Sequence[int], drafts: Sequence[int] = ()) -> float:
         """`drafts` is empty, or holds the number of drafts that each request verifies."""

@@ -11,7 +11,7 @@ import msgspec
 
 from coda.costs.attention import AttentionProfile
 from coda.costs.curve import Curve
-from coda.costs.decode import DecodeCosts
+from coda.costs.decode import DecodeCosts, DraftingCosts
 from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.errors import UserError
@@ -23,6 +23,15 @@ VERSION = 2
 of attention alone, in steps that only decode."""
 MAX_BYTES = 16 << 20
 _UNSET = "the default"
+
+
+@dataclass(frozen=True, slots=True)
+class DraftProfile:
+    """Decode steps with the drafter that Coda chose. The rest of a profile is measured without."""
+
+    method: str
+    num_drafts: int
+    decode: DraftingCosts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,8 +47,15 @@ class Profile:
     """None if measured with no disk tier."""
     attention: AttentionProfile | None = None
     decode: DecodeCosts
+    drafts: DraftProfile | None = None
+    """None if measured without one of Coda's drafters."""
     capacity: Capacity
     """The sizes of the engine that was measured, so that the simulator can imitate it."""
+
+    @property
+    def decode_with_drafts(self) -> DecodeCosts:
+        """`decode`, with the costs of drafts too if those were measured."""
+        return self.drafts.decode if self.drafts else self.decode
 
     def differences(self, configuration: Mapping[str, str]) -> list[str]:
         names = sorted({*configuration, *self.configuration})

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -21,6 +21,7 @@ EXACT = 1e-3
 ROUNDED = 0.25
 """Two steps of a bfloat16 logit near 20."""
 NOISE_FACTOR = 4
+DRAFTS = "drafts"
 
 _HITS = "vllm:prompt_tokens_cached_by_source_total", "source"
 _SOURCES = {"GPU": "device", "DRAM": "host", "disk": "disk"}
@@ -41,6 +42,8 @@ class _Reference:
     prompts: list[list[int]]
     answers: list[Answer]
     tolerance: float
+    longer: "_Reference | None" = None
+    """Longer answers to some short prompts, for the check of drafts."""
 
 
 class Comparison:
@@ -88,7 +91,9 @@ class Comparison:
         detail = f"It differs from itself by {noise:.2g}, and a wrong context "
         detail += "shows." if signal > tolerance else "would not show. Are the weights real?"
         self._add("stock vLLM", signal > tolerance, detail)
-        return _Reference(prompts, answers, tolerance)
+        short, num_tokens = prompts[1:6:2], min(outputs.DRAFTED_TOKENS, len(prompts[0]) // 3)
+        longer = _Reference(short, await server.generate(short, num_tokens), tolerance)
+        return _Reference(prompts, answers, tolerance, longer)
 
     async def _ask_coda(self, server: Server, reference: _Reference) -> None:
         prompts = reference.prompts
@@ -102,6 +107,8 @@ class Comparison:
         status = await server.status()
         failed = ", ".join(status.failed)
         self._add("policies", not failed, failed and f"An exception has turned off: {failed}.")
+        if reference.longer and status.mechanisms.get("drafts", "off") != "off":
+            await self._verify_drafts(server, reference.longer)
         if status.mode == wire.ACTIVE:
             await self._reuse(server, reference, status)
         if not self._is_invariant:
@@ -115,6 +122,21 @@ class Comparison:
             self._findings.skip("chat template", verdict.detail)
         else:
             self._findings.warn("chat template", verdict.detail)
+
+    async def _verify_drafts(self, server: Server, reference: _Reference) -> None:
+        """Most of the first answers' drafts are wrong. The second ones copy the first."""
+        before, num_tokens = await server.snapshot(), len(reference.answers[0])
+        answers = await server.generate(reference.prompts, num_tokens)
+        answers += await server.generate(reference.prompts, num_tokens)
+        then, now = (s.drafts or wire.Drafts() for s in (before, await server.snapshot()))
+        verified, accepted = now.verified - then.verified, now.accepted - then.accepted
+        counts = f" {accepted:,} of {verified:,} {now.method} drafts were accepted."
+        twice = replace(reference, answers=reference.answers * 2)
+        if 0 < accepted < verified or difference(twice.answers, answers).distance > twice.tolerance:
+            self._compare(DRAFTS, twice, answers, counts)
+        else:
+            why = f"It needs both accepted and rejected drafts.{counts}"
+            self._findings.skip(DRAFTS + self._suffix, why)
 
     async def _reuse(self, server: Server, reference: _Reference, status: wire.Status) -> None:
         [prompt, *_] = reference.prompts

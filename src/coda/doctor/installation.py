@@ -10,6 +10,7 @@ from importlib import metadata
 from coda.doctor.report import Findings
 from coda.engine.compat import support, versions
 from coda.engine.compat.parts import PARTS
+from coda.engine.start.draft_vouchers import gpu_names
 
 _CHECK_NAMES = {"reclaim": "block pool", "dram": "KV tiers", "lora": "LoRA adapters"}
 """Programs that read `--json` know these parts' checks by these names."""
@@ -48,6 +49,5 @@ def check_seams(findings: Findings) -> set[str]:
 
 
 def _gpus() -> str:
-    command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    lines = gpu_names()
     return "; ".join(f"{lines.count(line)} x {line}" for line in dict.fromkeys(lines))

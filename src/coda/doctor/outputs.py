@@ -6,6 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 OUTPUT_TOKENS = 16
+DRAFTED_TOKENS = 96
+"""The answers of the check of drafts are longer, so that they cross the ends of blocks."""
 TOP_TOKENS = 8
 LONGEST_PROMPT = 16_384
 _SHARES = (1, 0.03, 0.6, 0.12, 0.4, 0.06, 0.25, 0.8)

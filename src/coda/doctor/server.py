@@ -43,9 +43,11 @@ class Server:
         async with self._http.get(path) as response:
             return response.status
 
-    async def generate(self, prompts: Sequence[list[int]]) -> list[Answer]:
+    async def generate(
+        self, prompts: Sequence[list[int]], num_tokens: int = OUTPUT_TOKENS
+    ) -> list[Answer]:
         """All at once. Each is the session named by its place."""
-        asked = (self._generate(prompt, str(i)) for i, prompt in enumerate(prompts))
+        asked = (self._generate(prompt, str(i), num_tokens) for i, prompt in enumerate(prompts))
         return await asyncio.gather(*asked)
 
     async def samples(self, name: str) -> list[Sample]:
@@ -74,10 +76,10 @@ class Server:
             while not msgspec.json.decode(await self.call(path, {}))["success"]:
                 await asyncio.sleep(0.1)
 
-    async def _generate(self, prompt: list[int], session: str) -> Answer:
+    async def _generate(self, prompt: list[int], session: str, num_tokens: int) -> Answer:
         body = {
             "prompt": prompt,
-            "max_tokens": OUTPUT_TOKENS,
+            "max_tokens": num_tokens,
             "temperature": 0,
             "ignore_eos": True,
             "logprobs": TOP_TOKENS,

@@ -4,23 +4,25 @@ import os
 import random
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from vllm import EngineArgs, LLMEngine, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.request import Request, RequestStatus
 
 from coda.costs import profile as profiles
 from coda.costs.curve import Curve
-from coda.costs.decode import DecodeCosts
-from coda.costs.profile import Profile
+from coda.costs.decode import DecodeCosts, DraftingCosts
+from coda.costs.profile import DraftProfile, Profile
 from coda.costs.setup import Capacity
 from coda.costs.state import PrefillCosts
 from coda.engine.attention.profiler import profile_attention
 from coda.engine.attention.protocol import RestOfStep
-from coda.engine.config import configuration, requested_graph_mode
+from coda.engine.config import configuration, requested_graph_mode, worker_settings
 from coda.engine.start import drafters
 from coda.errors import UserError
 from coda.settings import home
@@ -43,11 +45,25 @@ def in_process_engine(args: Namespace) -> LLMEngine:
     )
 
 
+@contextmanager
+def running(args: Namespace) -> Iterator[LLMEngine]:
+    """An engine in this process, which afterwards can start another."""
+    try:
+        engine = in_process_engine(args)
+        try:
+            yield engine
+        finally:
+            engine.engine_core.shutdown()
+    finally:
+        cleanup_dist_env_and_memory()
+
+
 class Profiler:
     def __init__(self, engine: LLMEngine, quick: bool, report: Callable[[str], None]) -> None:
         self._engine, self._quick, self._report = engine, quick, report
         self._config = engine.vllm_config
         self._scheduler = engine.engine_core.engine_core.scheduler
+        self._drafter = worker_settings(self._config).drafter
         self._random, self._ids = random.Random(), count()
         self._slow_prefill_ms = (
             300 if quick else 8_000
@@ -91,6 +107,17 @@ class Profiler:
             decode=decode,
             capacity=self._capacity(),
         )
+
+    def time_drafts(self, plain: Profile) -> DraftProfile | None:
+        """On an engine that was started with Coda's drafter. None for any other engine."""
+        if not self._drafter:
+            return None
+        self._report("Decode steps with drafts")
+        most = self._config.num_speculative_tokens
+        self._decode_ms([self._tokens(4)])  # Warm-up.
+        short, long = self._short_decodes(), self._long_decodes(int(plain.prefill.tokens.sizes[-1]))
+        costs = DraftingCosts.fit_drafts(plain.decode, most, short, long)
+        return DraftProfile(self._drafter, most, costs)
 
     def _cold_prefills(self) -> tuple[list[tuple[int, int, float]], list[int]]:
         """Time prompts of doubling sizes with nothing cached. Also returns the longest prompt."""
@@ -175,14 +202,22 @@ class Profiler:
             self._prefill_ms(prompt)
         requests = [self._submit(prompt, num_steps + len(prompts) + 4) for prompt in prompts]
         while not all(request.num_output_tokens > 1 for request in requests):
-            self._engine.step()
+            self._decode_step()
         started, steps = time.perf_counter(), 0
         while not steps or not any(request.is_finished() for request in requests):
-            self._engine.step()
+            self._decode_step()
             steps += 1
         elapsed_ms = (time.perf_counter() - started) * 1e3
         self._drain()
         return elapsed_ms / steps
+
+    def _decode_step(self) -> None:
+        """Under Coda's drafter every row verifies all its drafts, as it does on a GPU anyway."""
+        if self._drafter and not self._config.scheduler_config.async_scheduling:
+            for request in self._scheduler.running:
+                if not request.is_prefill_chunk:
+                    request.spec_token_ids = [0] * self._config.num_speculative_tokens
+        self._engine.step()
 
     def _capacity(self) -> Capacity:
         scheduler, config = self._scheduler, self._config

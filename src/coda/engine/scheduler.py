@@ -43,7 +43,7 @@ def create(
     def controller(view: SchedulerView) -> Controller:
         if tiers := None if "dram" in without else Tiers.of(view.connector):
             tiers.open(vllm_config, view.kv_cache_manager.kv_cache_config)
-        decode = profile.decode if profile else None
+        decode = profile.decode_with_drafts if profile else None
         return Controller(view, tiers, lambda: state_costs(vllm_config), decode, without)
 
     kind = CodaAsyncScheduler if vllm_config.scheduler_config.async_scheduling else CodaScheduler

@@ -53,7 +53,7 @@ def from_profile(profile: profiles.Profile, name: str) -> Setup:
         state=StateCosts(
             profile.prefill, profile.restore or assumed.restore, profile.load or assumed.load
         ),
-        decode=profile.decode,
+        decode=profile.decode_with_drafts,
         attention=profile.attention,
         speculates="speculation" in profile.configuration,
         serve_arguments=(profile.configuration.get("model", "MODEL"),),

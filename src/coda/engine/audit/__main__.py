@@ -1,5 +1,6 @@
 """The audit in a process of its own, as `coda doctor` runs it. The arguments are `main`'s."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -44,7 +45,8 @@ def audit(engine: LLMEngine) -> tuple[bool | None, str]:
 
 
 def main(result: str, dram: str, disk: str, engine_id: str, model: str, *flags: str) -> None:
-    settings = additions.read_settings({"policy": IMPATIENT})
+    drafts = msgspec.json.decode(os.environ.get(additions.CHECK_DRAFTS_VARIABLE, "{}"))
+    settings = additions.read_settings({"policy": IMPATIENT | drafts})
     sizes = launch.TierSizes(engine_id, int(dram), Path(disk), int(dram))
     engine = profiler.in_process_engine(launch.arguments(model, flags, settings, sizes))
     try:

@@ -1,15 +1,14 @@
-"""Suffix drafts for the CPU runner, cut where they are unlikely to be accepted."""
+"""Suffix drafts for the CPU runner, cut where they are too unlikely to pay for their time."""
 
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from coda.engine.cpu.draft_price import DraftPrice
 from coda.engine.drafts.scopes import NO_TAG, Tags
 from coda.kernels.cpu import suffix
 
-LEAST_CHANCE = 0.15
-"""On a CPU each draft adds to the step's time. One that is less likely than this does not pay."""
 MATCH_CLASSES = (1, 2, 3, 4, 5, 6, 10, 20)
 """The longest match in each class but the last, as in vLLM's statistics of acceptance."""
 HALF_LIFE = 4096
@@ -27,7 +26,7 @@ class _Proposal(NamedTuple):
 class Drafter:
     def __init__(self, drafter_config: Any, tags: Tags, *, cuts: bool) -> None:
         """`drafter_config` is vLLM's `SpeculativeConfig`."""
-        self._tags, self._cuts = tags, cuts
+        self._tags, self._cuts, self.price = tags, cuts, DraftPrice()
         has_corpus = drafter_config.suffix_decoding_max_cached_requests > 0
         self._corpus_tokens = drafter_config.suffix_decoding_corpus_tokens * has_corpus
         self._drafts = np.empty(drafter_config.num_speculative_tokens, np.int32)
@@ -61,7 +60,7 @@ class Drafter:
         # Before any count, a match of n tokens is taken to go on with a chance of n / (n + 2).
         prior = match_length / (match_length + 2)
         chances = ((counts[:count, 0] + 2 * prior) / (counts[:count, 1] + 2)).cumprod()
-        return drafts[: np.count_nonzero(chances >= LEAST_CHANCE)]
+        return drafts[: np.count_nonzero(chances >= self.price.least_chance)]
 
     def _score(self, slot: int, history: np.ndarray) -> None:
         """Compare the last proposal with what followed it.

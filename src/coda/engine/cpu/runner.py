@@ -7,6 +7,7 @@ neither greedy output nor the output for a seed. The KV of a rejected draft lies
 request's length, where the next step overwrites it.
 """
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,7 @@ class DraftingRunner(StandaloneCPUModelRunner):
         """Of each row of the running step."""
         self._decoding: list[str] = []
         """The requests that the last step gave a token."""
+        self._started_s = 0.0
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -62,6 +64,7 @@ class DraftingRunner(StandaloneCPUModelRunner):
 
     def prepare_inputs(self, step: SchedulerOutput, rows: BatchReqState) -> InputBatch:
         """Where a row has drafts, ask for logits after each of its tokens."""
+        self._started_s = time.perf_counter()
         batch = super().prepare_inputs(step, rows)
         self._drafts = [step.scheduled_spec_decode_tokens.get(name, []) for name in batch.req_ids]
         rollback.begin([row for row, drafts in enumerate(self._drafts) if drafts])
@@ -94,8 +97,17 @@ class DraftingRunner(StandaloneCPUModelRunner):
         if any(self._drafts):
             self._verify(output, batch)
             rollback.keep(self, batch, num_sampled.tolist())
-        has_token = num_sampled.tolist()
-        self._decoding = [name for name, has in zip(batch.req_ids, has_token, strict=True) if has]
+        gained = num_sampled.tolist()
+        self._decoding = [name for name, count in zip(batch.req_ids, gained, strict=True) if count]
+        if not batch.has_prefill:
+            with self._guard:
+                self._drafter.price.observe(
+                    num_rows=batch.num_reqs,
+                    context_tokens=int(batch.num_computed_tokens_np.sum()),
+                    num_drafts=batch.num_tokens - batch.num_reqs,
+                    num_gained=sum(gained),
+                    time_s=time.perf_counter() - self._started_s,
+                )
         return output, num_sampled, num_rejected
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:

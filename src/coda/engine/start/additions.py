@@ -22,6 +22,8 @@ SCHEDULER, WORKER, FRONT = f"{PLUGIN}.Scheduler", f"{PLUGIN}.Worker", f"{PLUGIN}
 SETTINGS_VERSION = 1
 CHECK_TOKENS_VARIABLE = "CODA_CHECK_CONTEXT_TOKENS"
 """Set by checks only: the worker keeps KV memory for little more than one such context."""
+CHECK_DRAFTS_VARIABLE = "CODA_CHECK_DRAFTS"
+"""Set by the doctor for its audit of stored KV: the settings of speculation, as JSON."""
 POLLED_PATHS = ",".join(("/health", "/metrics", wire.SNAPSHOT_PATH, wire.ROUND_ENDS_PATH))
 DATA_PARALLEL_REFUSAL = (
     "vLLM's own balancer ignores sessions, so a session would not stay on its data-parallel rank. "
