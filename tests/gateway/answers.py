@@ -139,6 +139,7 @@ class Turn:
         return {
             "id": f"resp_{self.id}",
             "object": "response",
+            "created_at": 1,
             "model": "mock",
             "status": "completed",
             "output": output,

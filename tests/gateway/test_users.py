@@ -44,6 +44,13 @@ async def test_no_request_raises_the_class_of_its_key(tmp_path):
             assert "priority" not in seen.json
 
 
+async def test_codex_keeps_its_session_behind_a_proxy_that_passes_only_x_headers():
+    async with rig_of(1) as rig:
+        direct = await rig.round(headers={"thread-id": "t"})
+        proxied = await rig.round(headers={"x-codex-turn-metadata": '{"thread_id": "t"}'})
+        assert direct.session == proxied.session != (await rig.round()).session
+
+
 async def test_file_changes_without_a_restart_and_a_bad_one_changes_nothing(tmp_path, caplog):
     caplog.set_level("INFO")
     async with rig_of(1, users_file=users_file(tmp_path, user("ann"))) as rig:

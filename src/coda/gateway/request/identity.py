@@ -62,6 +62,7 @@ class _Tool(msgspec.Struct, gc=False):
 
 class _CodexTurn(msgspec.Struct, gc=False):
     request_kind: str | None = None
+    thread_id: str | None = None
 
 
 _decode_tools = msgspec.json.Decoder(list[_Tool]).decode
@@ -102,6 +103,9 @@ def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
         if name := headers.get(header):
             agent = headers.get(_CLAUDE_AGENT_HEADER, "")
             return f"{name}\n{agent}".encode(errors="surrogateescape")
+    # A proxy such as LiteLLM passes on only the headers that begin with x-.
+    if thread := _codex_turn(headers).thread_id:
+        return f"{thread}\n".encode(errors="surrogateescape")
     quoted = bytes(fields.session_id)
     return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
 
@@ -113,10 +117,14 @@ def asks_for_compaction(headers: Mapping[str, str]) -> bool:
 
 def codex_request_kind(headers: Mapping[str, str]) -> str | None:
     """Such as "turn" or "compaction". None for another client."""
+    return _codex_turn(headers).request_kind
+
+
+def _codex_turn(headers: Mapping[str, str]) -> _CodexTurn:
     try:
-        return _decode_codex_turn(headers.get("x-codex-turn-metadata", "{}")).request_kind
+        return _decode_codex_turn(headers.get("x-codex-turn-metadata", "{}"))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return None
+        return _CodexTurn()
 
 
 def _is_side_call(headers: Mapping[str, str], fields: Fields) -> bool:
