@@ -29,7 +29,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gateway import soak_worker
 from benchmarks.gateway.soak_checks import MAX_GROWTH_MB, judge, memory_mb
-from coda.gateway.dashboard.journal import MAX_ENDED
+from coda.gateway.history.ledger import MAX_AMENDABLE
 from testkit import faults
 from testkit.servers import CODA, Server, running
 
@@ -130,9 +130,9 @@ class Soak:
         return self.ends_at - time.monotonic()
 
     async def warm_up(self, number: int) -> None:
-        """Fill the gateway's record of requests, so that any later growth is a leak."""
+        """Fill the gateway's history in memory, so that any later growth is a leak."""
         rng = random.Random(f"{self.options.seed} warm-up {number}")
-        while self.outcomes.total() < MAX_ENDED:
+        while self.outcomes.total() < MAX_AMENDABLE:
             size = MAX_PROMPT_BYTES if self.outcomes.total() < 500 else 100
             await self.request(rng.randrange(self.options.sessions), size, False, (1, 0, 0))
 
@@ -274,7 +274,7 @@ def main(arguments: list[str] | None = None) -> int:
         ]
         flags = [f"--worker=http://127.0.0.1:{worker.port}" for worker in workers]
         flags.append(f"--stall-timeout={STALL_TIMEOUT_S}")
-        gateway = stack.enter_context(running(*CODA, "gateway", *flags))
+        gateway = stack.enter_context(running(*CODA, "gateway", "--history-size=1MiB", *flags))
         problems = uvloop.run(_soak(options, gateway, workers))
     print(*(f"FAILED: {problem}" for problem in problems) if problems else ["Passed."], sep="\n")
     return int(bool(problems))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.gateway.dashboard.fleet import coda_worker, play
+from tests.gateway.history.rig import coda_worker, play
 from tests.gateway.mocks import rig_of
 
 ROOT = Path(__file__).parents[2]

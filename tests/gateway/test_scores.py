@@ -1,13 +1,11 @@
 import asyncio
-import random
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from coda import wire
 from coda.gateway.config import Limits
-from coda.gateway.reporting.scores import Scores, meets_slo
+from coda.gateway.reporting.scores import meets_slo
 from coda.gateway.workers.events import CLIENT_LEFT, Round
 from coda.settings import Routing, Slo
 from tests.gateway.answers import APIS, CHAT, RESPONSES, chat_chunk
@@ -66,18 +64,6 @@ def stream(path=CHAT):
 )
 def test_verdict(facts, now, verdict):
     assert meets_slo(replace(ROUND, **facts), SLO, now) is verdict
-
-
-def test_quantiles_are_close_to_the_exact_ones():
-    scores, rng = Scores(SLO), random.Random(0)
-    assert scores.fleet.ttft_s(0.5) is None
-    waits = [rng.lognormvariate(0, 1.5) for _ in range(2000)]
-    for wait in waits:
-        round_ = replace(ROUND, first_token_at=ROUND.started_at + wait)
-        scores.round_started(round_)
-        scores.round_first_token(round_)
-    for quantile in (0.5, 0.95):
-        assert scores.fleet.ttft_s(quantile) == pytest.approx(np.quantile(waits, quantile), 0.05)
 
 
 @pytest.mark.parametrize("path", APIS)

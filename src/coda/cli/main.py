@@ -12,6 +12,8 @@ from coda.cli.doctor import doctor
 from coda.cli.engine_flags import PASS_UNKNOWN_FLAGS
 from coda.cli.flags import flags
 from coda.cli.gateway import gateway
+from coda.cli.history.usage import usage
+from coda.cli.history.why import why
 from coda.cli.plan import plan
 from coda.cli.profile import profile
 from coda.cli.scale import scale
@@ -33,7 +35,7 @@ app = typer.Typer(
 for command in (serve, worker, profile, doctor, flags):
     app.command(cls=CommandWithSettings, context_settings=PASS_UNKNOWN_FLAGS)(command)
 app.command(cls=CommandWithSettings)(gateway)
-for command in (switch, scale, connect, bench, compare, simulate, plan):
+for command in (switch, scale, connect, why, usage, bench, compare, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")
 

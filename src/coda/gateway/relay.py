@@ -53,6 +53,7 @@ class Relay:
         self._shared, self._client, self._call = shared, client, call
         self._round = call.as_round(client.arrived_at)
         self._adapting = Adapting(shared.adapter, call, client.request.headers)
+        self._round.adaptations = self._adapting.applied
         self._reply = Reply(call.endpoint.protocol)
         """What has been read from the latest attempt's answer."""
 

@@ -261,10 +261,8 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             recording(config.record, config.limits.max_sessions)
         )
         gateway = Gateway(config, recorder)
-        dashboard = Dashboard(
-            gateway.pool, gateway.scores, gateway.observers, config.has_keys, gateway.history
-        )
         history = gateway.history
+        dashboard = Dashboard(config, gateway.pool, history, gateway.scores)
         gateway.observers += history.ledger, history.drains  # Last: others complete each round.
         await stack.enter_async_context(history.running())
         gateway.seats.budgets.resume(await history.usage_today())
@@ -272,7 +270,6 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
             gateway.mount(*route)
         for route in Connect(config, gateway.models).routes():
             gateway.mount(*route)
-        await stack.enter_async_context(_in_background(dashboard.sample()))
         server = web.Server(
             gateway.handle,
             handler_cancellation=True,

@@ -1,116 +1,195 @@
 import asyncio
-import gc
 import json
 import logging
+import random
+import time
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from coda import wire
-from coda.gateway.dashboard import journal, routes, views
+from coda.gateway.config import MIB, Limits
+from coda.gateway.history import figures
+from coda.gateway.history.ledger import Changes
+from coda.gateway.history.record import Record
+from coda.gateway.history.store import Batch, Store
 from coda.gateway.reporting.logs import JsonFormatter
-from coda.gateway.workers.events import Round
-from coda.settings import Routing
-from tests.gateway.answers import APIS, CHAT, RESPONSES
-from tests.gateway.dashboard.fleet import (
+from coda.settings import Routing, Slo
+from tests.gateway.answers import CHAT, chat_chunk
+from tests.gateway.history.rig import (
     ADMIN,
     ANN,
     HOSTILE,
     MALLORY,
     MARKUP,
-    SPENT_MS,
     bearer,
     coda_worker,
-    get,
+    drain,
+    in_file,
     keyed,
     play,
-    requests,
 )
-from tests.gateway.mocks import MockWorker, Seen, conversation, rig_of, stay_queued, until
+from tests.gateway.mocks import MockWorker, conversation, hang, rig_of, stay_queued, until
+
+LENIENT = Slo(ttft_s=60, tbt_ms=60_000)
+STREAM = conversation(CHAT, stream=True)
 
 
-async def drain(rig, worker, key=ADMIN, method="POST"):
-    url = rig.url + "/admin/drain"
-    return await rig.client.request(method, url, params={"worker": worker}, headers=bearer(key))
+async def get(rig, path="state", key=None, **query):
+    await rig.gateway.history.wait_for_accounts()
+    url = f"{rig.url}/dashboard/{path}"
+    response = await rig.client.get(url, params=query, headers=bearer(key))
+    assert response.status == 200, await response.text()
+    return await response.json()
 
 
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("path", APIS)
-async def test_request_is_matched_with_its_workers_account(path, stream):
-    async with rig_of([coda_worker()]) as rig:
-        await play(rig, path=path, stream=stream)
-        (request,) = await requests(rig)
-    assert request["wait"]["spent_s"] == {cause: ms / 1000 for cause, ms in SPENT_MS.items()}
-    assert 0 < request["ttft_s"] <= request["duration_s"]
-
-
-async def test_request_that_still_waits_shows_for_what():
-    async def script(seen):
-        name = f"cmpl-{seen.request.headers['X-Request-Id']}-0-0123abcd"
-        wait = wire.Wait(name, seen.session or "", {"memory": 5}, cause="memory")
-        seen.worker.snapshot["waits"] = [wait]
-        await stay_queued(seen)
-
-    async with rig_of([worker := MockWorker(snapshot={}, script=script)]) as rig:
-        response = await rig.post("/v1/completions", {"prompt": "a", "stream": True})
-        await worker.published()
-        (request,) = await requests(rig)
-        (row,) = (await get(rig, "state"))["sessions"]["shown"]
-        response.close()
-    assert (request["status"], request["wait"]["cause"]) == (None, "memory")
-    assert [phase for phase, _ in row["rounds"][0]["phases"]] == ["waiting"]
+async def details(rig, key=None, **query):
+    """Of every request on the timeline."""
+    sessions = (await get(rig, "state", key, **query))["sessions"]["shown"]
+    rows = sorted(round_["row"] for session in sessions for round_ in session["rounds"])
+    return [await get(rig, "request", key, row=row) for row in rows]
 
 
 async def test_timeline_breaks_down_only_what_a_worker_accounts_for():
-    async with rig_of([coda_worker(["bash"]), MockWorker()], routing=Routing.ROUND_ROBIN) as rig:
+    workers = [coda_worker(["bash"]), MockWorker()]
+    for worker, script in [(worker, worker.script) for worker in workers]:
+
+        async def slow(seen, script=script):
+            await asyncio.sleep(0.02)
+            return await script(seen)
+
+        worker.script = slow
+    async with rig_of(workers, routing=Routing.ROUND_ROBIN) as rig:
         for _ in range(2):
             await play(rig)
-        (row,) = (await get(rig, "state"))["sessions"]["shown"]
+        (row,) = (await get(rig))["sessions"]["shown"]
     first, second = row["rounds"]
     assert [phase for phase, _ in first["phases"]] == ["waiting", "prefill", "decode"]
-    assert [phase for phase, _ in second["phases"]] == ["unknown", "decode"]
+    assert dict(second["phases"]).keys() - {"waiting", "decode"} == {"unknown"}
     assert (first["tools"], first["next_at"]) == (["bash"], second["started_at"])
-    times = [first["started_at"], *(at for _, at in first["phases"]), second["started_at"]]
-    assert times == sorted(times)
 
 
 async def test_user_sees_only_their_own_requests(tmp_path):
-    async with keyed([coda_worker()], tmp_path) as rig:
+    async with keyed([coda_worker()], tmp_path, slo=Slo(ttft_s=0, ttft_ms_per_1k=0)) as rig:
         await play(rig, ANN, request_id="anns")
         await play(rig, MALLORY)
-        assert [r["user"] for r in await requests(rig, ADMIN)] == ["Ann", MARKUP]
-        assert [r["user"] for r in await requests(rig, MALLORY)] == [MARKUP]
-        serial = (await get(rig, "state", ANN, find="anns"))["found"]
-        found = await get(rig, "state", MALLORY, find="anns")
-        assert (found["found"], found["sessions"]["total"]) == (None, 0)
-        url = f"{rig.url}/dashboard/request?serial={serial}"
+        for key, users in ((ADMIN, ["Ann", MARKUP]), (MALLORY, [MARKUP])):
+            assert [dict(r["facts"])["User"] for r in await details(rig, key)] == users
+            for find in ("", "127.0.0.1", "200"):
+                listed = (await get(rig, "state", key, find=find))["listed"]
+                assert [request["user"] for request in reversed(listed)] == users
+        for find in ("anns", "Ann", "' OR 1=1 --", "%"):
+            found = await get(rig, "state", MALLORY, find=find)
+            assert (found["exact"], found["listed"], found["sessions"]["total"]) == (None, [], 0)
+        row = (await get(rig, "state", ANN, find="anns"))["exact"]
+        url = f"{rig.url}/dashboard/request?row={row}"
         for key, status in ((ANN, 200), (MALLORY, 404), (None, 401), ("wrong", 401)):
             assert (await rig.client.get(url, headers=bearer(key))).status == status
         assert (await rig.client.get(rig.url + "/dashboard/state")).status == 401
 
 
-async def test_user_who_copies_a_request_id_does_not_get_its_wait(tmp_path):
-    async with keyed([worker := coda_worker()], tmp_path) as rig:
-        await play(rig, ANN, request_id="1")
-        worker.script = Seen.answer
-        await play(rig, MALLORY, request_id="1")
-        assert [bool(r["wait"]) for r in await requests(rig, ADMIN)] == [True, False]
+async def test_canarys_figures_are_its_own_across_restarts_switches_and_its_death():
+    canary, coda = MockWorker(), coda_worker(mode=wire.OBSERVING)
+    stock_script = canary.script
+    async with rig_of([canary, MockWorker()], routing=Routing.ROUND_ROBIN, slo=LENIENT) as rig:
 
+        async def serve_and_compare(num_each):
+            for _ in range(2 * num_each):
+                await rig.round()
+            state = await get(rig)
+            (own,) = [row for row in state["workers"] if row["url"] == canary.url]
+            fields = "preset", "mode", "num_workers", "num_down", "num_judged"
+            return own["num_judged"], [tuple(g[f] for f in fields) for g in state["policies"]]
 
-async def test_canary_stands_beside_stock_workers_and_starts_afresh_when_switched():
-    canary = coda_worker(mode=wire.OBSERVING)
-    async with rig_of([canary, MockWorker(), MockWorker()], routing=Routing.ROUND_ROBIN) as rig:
+        async def restart(snapshot, script):
+            await canary.kill()
+            await until(lambda: not rig.available[0])
+            canary.snapshot, canary.script = snapshot, script
+            await canary.start()
+            await until(lambda: rig.available[0])  # Its first snapshot may be still to come.
 
-        async def compare():
-            groups = (await get(rig, "state"))["policies"]
-            return [(g["preset"], g["mode"], g["num_workers"], g["num_judged"]) for g in groups]
-
-        for session in "abcdef":
-            await play(rig, session=session)
-        assert await compare() == [("coda", "observing", 1, 2), ("stock vLLM", "", 2, 4)]
+        stock = "stock vLLM", ""
+        assert await serve_and_compare(1) == (1, [(*stock, 2, 0, 2)])
+        await restart(coda.snapshot, coda.script)
+        observing = "coda", "observing"
+        assert await serve_and_compare(2) == (2, [(*observing, 1, 0, 2), (*stock, 1, 0, 4)])
         canary.snapshot["mode"] = wire.ACTIVE
         await canary.published()
-        assert await compare() == [("coda", "active", 1, 0), ("stock vLLM", "", 2, 4)]
+        own, groups = await serve_and_compare(3)
+        assert (own, groups[:2]) == (3, [("coda", "active", 1, 0, 3), (*observing, 0, 0, 2)])
+        await canary.kill()
+        await until(lambda: not rig.available[0])
+        own, groups = await serve_and_compare(0)
+        assert (own, groups[0]) == (3, ("coda", "active", 1, 1, 3))
+        await restart(None, stock_script)
+        own, groups = await serve_and_compare(4)
+        assert (own, groups[0], groups[2]) == (5, ("coda", "active", 0, 0, 3), (*stock, 2, 0, 15))
+
+
+async def test_health_line_names_what_is_wrong_and_ignores_background_work():
+    async def health():
+        verdict = (await get(rig))["health"]
+        return verdict["tone"], " ".join([verdict["headline"], *verdict["details"]])
+
+    async with rig_of(2, slo=LENIENT, limits=Limits(max_requests=1)) as rig:
+        await play(rig)
+        rig.script(stay_queued)
+        background = {wire.CLASS_HEADER: wire.BACKGROUND}
+        held = [await rig.post(CHAT, STREAM, headers=headers) for headers in ({}, background)]
+        assert (await rig.post(headers=background)).status == 429
+        tone, text = await health()
+        assert tone == "good" and "100% of 1 interactive request met the SLO (target 90%)" in text
+        assert [group["num_failing"] for group in (await get(rig))["classes"]] == [0, 1]
+        await rig.post()
+        tone, text = await health()
+        assert tone == "bad" and "1 of 2 requests failed or were refused" in text
+        for response in held:
+            response.close()
+        await rig.workers[0].kill()
+        await until(lambda: not rig.available[0])
+        assert f"degraded. {rig.workers[0].url[7:]} is down: it " in (await health())[1]
+        await rig.workers[1].kill()
+        await until(lambda: not any(rig.available))
+        assert "The service is down." in (await health())[1]
+
+
+async def test_open_requests_count_at_once_and_only_once():
+    async def script(seen):
+        await seen.stream(*[chat_chunk({"content": "a"})] * 7)
+        await hang(seen)
+
+    async with rig_of([MockWorker(script=script)], slo=Slo(ttft_s=0, ttft_ms_per_1k=0)) as rig:
+        response = await rig.post(CHAT, STREAM)
+        await response.content.readuntil(b"\n\n")
+        rig.gateway.history.ledger.advance()
+        for _ in range(2):
+            total = (await get(rig))["total"]
+            assert (total["num_judged"], total["attainment"]) == (1, 0) and total["output_tps"] > 0
+            response.close()
+            await until(lambda: rig.loads == [0])
+
+
+async def test_figures_cover_the_chosen_span_and_its_quantiles_are_close(tmp_path):
+    rng, changes, now = random.Random(0), Changes(), int(time.time())
+    source = figures.Source("http://gone", "coda", "active", "mock", wire.INTERACTIVE)
+    times_ms = [int(rng.lognormvariate(7, 1.5)) for _ in range(2000)]
+    for age_s, met_slo, some in ((3 * 86400, False, times_ms), (1800, True, [5] * 10)):
+        for ms in some:
+            record = Record(id=0, met_slo=met_slo, first_token_ms=ms, task_ms=10 * ms)
+            changes.count(now - age_s, source, figures.outcome_of(record) | figures.work_of(record))
+    store = Store(path := tmp_path / "history", 10**7, MIB)
+    store.write([Batch.of(changes)])
+    store.close(is_sound=True)
+    async with rig_of(0, **in_file(path, days=7)) as rig:
+        spans = [await get(rig, span_s=span_s) for span_s in (900, 3600, 86400, 10**9)]
+        past = (await get(rig, span_s=3600, until=now - 3 * 86400 + 60))["total"]
+    assert [state["total"]["num_judged"] for state in spans] == [0, 10, 10, 2010]
+    assert round(spans[-1]["until"] - spans[-1]["since"]) == 7 * 86400
+    assert sum(point["num_judged"] for point in spans[-1]["points"]) == 2010
+    assert (past["attainment"], past["task_mean_s"]) == (0, pytest.approx(np.mean(times_ms) / 100))
+    for name, quantile in (("ttft_p50_s", 0.5), ("ttft_p95_s", 0.95)):
+        assert past[name] == pytest.approx(np.quantile(times_ms, quantile) / 1000, rel=0.05)
 
 
 async def test_drained_worker_finishes_what_it_has_and_gets_nothing_new(tmp_path):
@@ -143,37 +222,12 @@ async def test_nobody_can_drain_where_no_administrators_key_is_set():
         assert (await drain(rig, rig.workers[0].url, None)).status == 403
 
 
-@pytest.mark.parametrize("value", ["-1", "x", "nan", "1e3", "3601", "9" * 5000, ""])
+@pytest.mark.parametrize("value", ["-1", "x", "nan", "1e3", "9" * 5000, ""])
 async def test_bad_span_is_refused_by_name(value):
     async with rig_of(0) as rig:
-        response = await rig.client.get(rig.url + "/dashboard/state", params={"trend_s": value})
+        response = await rig.client.get(rig.url + "/dashboard/state", params={"span_s": value})
         assert response.status == 400
-        assert "trend_s must be" in await response.text()
-
-
-async def test_history_grows_by_itself(monkeypatch):
-    monkeypatch.setattr(routes, "SAMPLE_S", 0.01)
-    async with rig_of(1) as rig:
-        await play(rig)
-        await asyncio.sleep(0.05)
-        *earlier, _ = (await get(rig, "state"))["history"]
-    assert earlier[-1]["num_judged"] == 1 and earlier[-1]["output_tps"] > 0
-
-
-async def test_only_the_latest_requests_are_kept(monkeypatch):
-    def num_rounds():
-        gc.collect()
-        return sum(type(thing) is Round for thing in gc.get_objects())
-
-    monkeypatch.setattr(journal, "MAX_ENDED", 5)
-    monkeypatch.setattr(views, "MAX_SESSIONS", 3)
-    async with rig_of(1) as rig:
-        before = num_rounds()
-        for i in range(20):
-            await play(rig, session=str(i), path=RESPONSES if i % 2 else CHAT)
-        sessions = (await get(rig, "state"))["sessions"]
-        assert (sessions["total"], len(sessions["shown"])) == (5, 3)
-        assert num_rounds() - before <= 5
+        assert "span_s must be" in await response.text()
 
 
 async def test_hostile_names_stay_text_in_logs_and_metrics(tmp_path, caplog):
@@ -183,7 +237,7 @@ async def test_hostile_names_stay_text_in_logs_and_metrics(tmp_path, caplog):
         body = conversation(CHAT, "SECRET", session_id=HOSTILE, stream=True)
         await rig.round(CHAT, body, headers=bearer(MALLORY) | {"X-Request-Id": MARKUP})
         metrics = await (await rig.client.get(rig.url + "/metrics", headers=bearer(ANN))).text()
-        state = [await get(rig, "state", ADMIN), await requests(rig, ADMIN)]
+        state = [await get(rig, "state", ADMIN), await details(rig, ADMIN)]
     assert "SECRET" not in json.dumps(state)
 
     samples = [s for family in text_string_to_metric_families(metrics) for s in family.samples]

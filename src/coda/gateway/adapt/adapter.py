@@ -85,7 +85,7 @@ class Adapting:
         self._adapter, self._call, self._headers = adapter, call, headers
         self._is_on = bool(adapter.enabled) and call.endpoint.name in _ENDPOINTS
         self._extent = _Extent.KNOWN
-        self._counted: set[Adaptation] = set()
+        self.applied: set[Adaptation] = set()
         self._window = self._num_retries = 0
 
     async def prepare(self, worker: Worker) -> None:
@@ -125,7 +125,7 @@ class Adapting:
         """The events that must stand in for an HTTP error, if there are any."""
         call = self._call
         is_stream = call.wants_stream and call.endpoint.protocol is Protocol.RESPONSES
-        if not is_stream or Adaptation.OVERFLOW not in self._counted:
+        if not is_stream or Adaptation.OVERFLOW not in self.applied:
             return None
         return self._adapter.overflow_streams.events(error, call, self._headers, self._window)
 
@@ -166,8 +166,8 @@ class Adapting:
         return conversation.encode() if applied else None
 
     def _count(self, adaptation: Adaptation) -> None:
-        if adaptation not in self._counted:
-            self._counted.add(adaptation)
+        if adaptation not in self.applied:
+            self.applied.add(adaptation)
             self._adapter.count(adaptation)
 
 

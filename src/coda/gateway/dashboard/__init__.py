@@ -1,1 +1,1 @@
-"""The live page at `/dashboard`, and the records from which it is drawn."""
+"""The page at `/dashboard`, drawn from the history and from the workers' present state."""

@@ -4,8 +4,6 @@ The page's files hold no data and need no key. The page sends the key in a heade
 cookie, so another site's request carries no authority.
 """
 
-import asyncio
-import contextlib
 import json
 import time
 from collections.abc import Iterator
@@ -14,31 +12,35 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from coda.gateway.dashboard import views
-from coda.gateway.dashboard.journal import MAX_ENDED, Entry, Journal
-from coda.gateway.dashboard.trends import HISTORY_S, SAMPLE_S, Trends
+from coda import wire
+from coda.gateway.config import GatewayConfig
+from coda.gateway.dashboard import health, views
+from coda.gateway.dashboard.trends import Json, Trends
+from coda.gateway.history import figures
+from coda.gateway.history.figures import Span
 from coda.gateway.history.keeper import History
+from coda.gateway.history.routes import MAX_TIME_S, text, visible_to, whole_number
 from coda.gateway.net.pages import HEADERS, send_file
 from coda.gateway.reporting.scores import Scores
-from coda.gateway.request.access import Access, Caller, Handler
+from coda.gateway.request.access import ANYONE, Access, Caller, Handler
 from coda.gateway.request.protocols import ApiError
-from coda.gateway.workers.events import Observers
 from coda.gateway.workers.pool import Pool
 
+MAX_LISTED = 50
+MAX_DRAWN = 2000
+"""The timeline is made from at most this many of its span's latest requests."""
+_MAX_TIMELINE_S = 3600
+_MAX_KEPT_TRENDS = 16
 PATH = "/dashboard"
 DRAIN_PATH = "/admin/drain"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 class Dashboard:
-    def __init__(
-        self, pool: Pool, scores: Scores, observers: Observers, has_keys: bool, history: History
-    ) -> None:
-        self._history = history
-        self._pool, self._scores, self._slo, self._has_keys = pool, scores, scores.slo, has_keys
-        self._journal = Journal()
-        self._trends = Trends(scores, pool.workers)
-        observers.append(self._journal)
+    def __init__(self, config: GatewayConfig, pool: Pool, history: History, scores: Scores) -> None:
+        self._config, self._pool, self._history, self._scores = config, pool, history, scores
+        self._started_at = time.time()
+        self._kept_trends: dict[tuple[Span, str], tuple[float, Trends]] = {}
 
     def routes(self) -> Iterator[tuple[str, str, Handler, Access]]:
         for file in (files(__package__) / "static").iterdir():
@@ -52,66 +54,113 @@ class Dashboard:
         for method in ("POST", "DELETE"):
             yield method, DRAIN_PATH, self.drain, Access.ADMIN
 
-    async def sample(self) -> None:
-        while True:
-            await asyncio.sleep(SAMPLE_S)
-            self._trends.sample()
-
     async def state(self, request: web.BaseRequest, caller: Caller) -> web.Response:
-        trend_s = _whole_number(request, "trend_s", 900, HISTORY_S)
-        timeline_s = _whole_number(request, "timeline_s", 120, HISTORY_S)
-        entries, found = list(self._visible(caller)), None
-        if text := request.query.get("find"):
-            entries = [entry for entry in entries if views.matches(entry, text)]
-            found = next((e.serial for e in entries if e.round.request_id == text), None)
-        self._scores.catch_up()
-        now, slo, trends, workers = time.monotonic(), self._slo, self._trends, self._pool.workers
-        history = [figures for figures in trends.history if figures.at >= now - trend_s]
+        """The workers and the health line are shown even if the history cannot be read."""
+        query, config, history, pool = request.query, self._config, self._history, self._pool
+        max_span_s = config.history.days * 86400
+        span_s = min(max(whole_number(query, "span_s", 900, MAX_TIME_S), 60), max_span_s)
+        timeline_s = whole_number(query, "timeline_s", 60, _MAX_TIMELINE_S, least=1)
+        end = whole_number(query, "until", 0, MAX_TIME_S)
+        service_class = (
+            wire.BACKGROUND if query.get("class") == wire.BACKGROUND else wire.INTERACTIVE
+        )
+        user_id, find = visible_to(caller, config.has_keys), text(query, "find")
+        await history.catch_up()
+        now = time.time()
+        until = min(end or now, now)
+        span = Span.covering(until - span_s, until, now)
+        trends, recent, unread = Trends(span, service_class), {}, ""
+        requests = {"sessions": views.sessions([], 0, 0), "listed": [], "exact": None}
+        try:
+            last = Span.covering(now - health.WINDOW_S, now, now)
+            recent = await history.read(partial(figures.by_source, span=last))
+            trends = await self._trends(span, service_class, now)
+            requests = await self._requests(user_id, find, until, span_s, timeline_s)
+        except ApiError as error:
+            unread = error.message
+        ledger, slo = history.ledger, config.slo
+        verdict = health.judge(pool.workers, recent, self._scores.longest_wait_s(), history.problem)
         return _json(
             {
                 "now": now,
-                "user": caller.name,
+                "started_at": self._started_at,
+                "user": None if caller is ANYONE else caller.name,
                 "is_admin": caller.is_admin,
-                "sees_all": caller.is_admin or not self._has_keys,
+                "sees_all": user_id is None,
+                "takes_keys": config.has_keys or config.admin_key is not None,
+                "is_in_file": history.is_in_file,
+                "max_span_s": max_span_s,
+                "unread": unread,
+                "health": verdict._asdict(),
                 "slo": [slo.ttft_ms(0), slo.ttft_ms_per_1k, slo.tbt_ms],
-                "history": [figures._asdict() for figures in (*history, trends.of_fleet(now))],
-                "policies": views.policies(workers, trends, now),
-                "workers": [views.worker_row(worker, trends, now) for worker in workers],
-                "sessions": views.sessions(entries, slo, now, timeline_s),
-                "found": found,
+                "target": health.TARGET_ATTAINMENT,
+                "since": until - span_s,
+                "until": until,
+                "step": span.step,
+                "total": trends.summaries()[()],
+                "points": trends.points,
+                "parts": trends.parts(),
+                "classes": trends.classes(),
+                "policies": views.policies(pool, ledger, trends),
+                "workers": views.workers(pool, ledger, trends),
+                **requests,
             }
         )
 
+    async def _trends(self, span: Span, service_class: str, now: float) -> Trends:
+        """Figures that were slow to read are kept for a while, so that open pages cost little."""
+        kept, key = self._kept_trends, (span, service_class)
+        if key in kept and time.monotonic() < kept[key][0]:
+            return kept[key][1]
+        began = time.monotonic()
+        trends = await self._history.read(lambda db: Trends.read(db, span, service_class, now))
+        if (took_s := time.monotonic() - began) > 0.1 and span.step > figures.FINEST_STEP_S:
+            if len(kept) >= _MAX_KEPT_TRENDS:
+                kept.clear()
+            kept[key] = time.monotonic() + 20 * took_s, trends
+        return trends
+
+    async def _requests(
+        self, user_id: str | None, find: str | None, until: float, span_s: int, timeline_s: int
+    ) -> Json:
+        search = partial(self._history.search, user_id)
+        until_ms = int(until * 1000)
+        since_ms, drawn_since_ms = until_ms - span_s * 1000, until_ms - timeline_s * 1000
+        # A tool call that began before the timeline does may still reach into it.
+        drawn = await search(
+            lambda s: s.open_between(drawn_since_ms - timeline_s * 1000, until_ms, MAX_DRAWN)
+        )
+        exact = []
+        if find:
+            exact = await search(lambda s: s.by_id(find, MAX_LISTED))
+            others = await search(lambda s: s.matching(find, since_ms, until_ms, MAX_LISTED))
+            listed = list({record.id: record for record in exact + others}.values())
+            drawn = [record for record in drawn if record.matches(find)]
+        else:
+            listed = await search(lambda s: s.notable(since_ms, until_ms, MAX_LISTED))
+        return {
+            "sessions": views.sessions(drawn, drawn_since_ms, until_ms),
+            "listed": [views.listed(record) for record in listed[:MAX_LISTED]],
+            "exact": str(exact[0].id) if exact else None,
+        }
+
     async def request(self, request: web.BaseRequest, caller: Caller) -> web.Response:
-        serial = _whole_number(request, "serial", 0, 10**15)
-        for entry in self._visible(caller):
-            if entry.serial == serial:
-                return _json(views.request(entry, self._slo, time.monotonic()))
-        raise ApiError(404, f"No such request. The gateway remembers the last {MAX_ENDED:,}.")
+        row = whole_number(request.query, "row", None, 2**63 - 1)
+        user_id = visible_to(caller, self._config.has_keys)
+        for record in await self._history.search(user_id, lambda search: search.by_row(row)):
+            return _json(views.request(record))
+        raise ApiError(404, "The history does not have this request, or no longer has it.")
 
     async def drain(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         """POST drains the worker, and DELETE puts it back."""
-        pool = self._pool
-        worker = pool.find(request.query.get("worker", ""))
+        worker = self._pool.find(request.query.get("worker", ""))
         if worker is None:
             raise ApiError(404, "No such worker. Name one by its URL, as ?worker=URL.")
-        url = worker.link.url
         self._history.drains.set(worker, request.method == "POST")
+        url = worker.link.url
         return _json(
             {"worker": url, "draining": worker.is_draining, "open_requests": len(worker.tickets)}
         )
-
-    def _visible(self, caller: Caller) -> Iterator[Entry]:
-        if caller.is_admin or not self._has_keys:
-            return iter(self._journal)
-        return (entry for entry in self._journal if entry.round.user_id == caller.id)
-
-
-def _whole_number(request: web.BaseRequest, name: str, default: int, most: int) -> int:
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := int(request.query.get(name, default))) <= most:
-            return value
-    raise ApiError(400, f"{name} must be a whole number from 0 to {most}.")
 
 
 def _json(value: object) -> web.Response:

@@ -1,92 +1,89 @@
-"""The fleet's figures over the last hour, and each worker's over the last few minutes."""
+"""The figures for a span of time: the charts, and the rows for classes, policies and workers.
 
-import time
-from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+The page ships with the gateway, so the shapes here and in `views.py` are no public interface.
+"""
 
-from coda.gateway.reporting.scores import Scores, Tally
-from coda.gateway.workers.worker import Worker
+import sqlite3
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
 
-SAMPLE_S = 5
-HISTORY_S = 3600
-FLEET_WINDOW_S = 30
-WORKER_WINDOW_S = 300
+from coda import wire
+from coda.gateway.history import explain, figures
+from coda.gateway.history.figures import Source, Span, Totals, grouped
 
-
-class Figures(NamedTuple):
-    """The figures for a window that ends `at`. A field is None if there was nothing to measure."""
-
-    at: float
-    num_judged: int
-    attainment: float | None
-    output_tps: float
-    ttft_p50_s: float | None
-    ttft_p95_s: float | None
+Json = dict[str, Any]
+_MIN_RATE_S = 3
+"""A step that has only just begun gives no rate."""
 
 
-class _Window:
-    """What a tally has gained in the last `span_s`, or in up to `step_s` more."""
-
-    def __init__(self, tally: Tally, span_s: int, step_s: int) -> None:
-        self._tally, self._step_s = tally, step_s
-        self._marks = deque([(time.monotonic(), Tally())], maxlen=span_s // step_s + 1)
-
-    def restart(self) -> None:
-        self._marks.clear()
-        self._marks.append((time.monotonic(), self._tally.copy()))
-
-    def advance(self, now: float) -> None:
-        if now - self._marks[-1][0] > self._step_s - SAMPLE_S / 2:
-            self._marks.append((now, self._tally.copy()))
-
-    def gain(self, now: float) -> tuple[Tally, float]:
-        since, earlier = self._marks[0]
-        return self._tally - earlier, now - since
-
-
-def _figures(windows: Iterable[_Window], now: float) -> Figures:
-    total, output_tps = Tally(), 0.0
-    for window in windows:
-        gain, span_s = window.gain(now)
-        total += gain
-        output_tps += gain.output_tokens / max(span_s, 1)
-    num_judged = total.num_met + total.num_missed
-    attainment = total.num_met / num_judged if num_judged else None
-    return Figures(now, num_judged, attainment, output_tps, total.ttft_s(0.5), total.ttft_s(0.95))
+def summary(chosen: Totals, everyone: Totals, seconds: float) -> Json:
+    """Latency is that of the `chosen` class, because the classes are meant to differ in it."""
+    ttft_p50_s, ttft_p95_s = chosen.quantiles_s("ttft", 0.5, 0.95)
+    task_p50_s, task_p95_s = chosen.quantiles_s("task", 0.5, 0.95)
+    task_ms, speed = chosen.ratio("task_ms", "tasks"), chosen.ratio("answer_tokens", "answer_ms")
+    return {
+        "num_requests": chosen["requests"],
+        "num_failing": chosen["refused"] + chosen["failed"],
+        "num_judged": chosen.num_judged,
+        "attainment": chosen.attainment,
+        "ttft_p50_s": ttft_p50_s,
+        "ttft_p95_s": ttft_p95_s,
+        "num_tasks": chosen["tasks"],
+        "task_mean_s": None if task_ms is None else task_ms / 1000,
+        "task_p50_s": task_p50_s,
+        "task_p95_s": task_p95_s,
+        "request_tps": None if speed is None else speed * 1000,
+        "output_tps": max(everyone["output"], 0) / seconds if seconds > 0 else None,
+        "hit_rate": everyone.ratio("cached", "prompt"),
+    }
 
 
+@dataclass(slots=True)
 class Trends:
-    def __init__(self, scores: Scores, workers: Sequence[Worker]) -> None:
-        self.history: deque[Figures] = deque(maxlen=HISTORY_S // SAMPLE_S)
-        self._scores, self._workers = scores, workers
-        self._fleet = _Window(scores.fleet, FLEET_WINDOW_S, SAMPLE_S)
-        self._windows: dict[Worker, tuple[tuple[str, str] | None, _Window]] = {}
+    span: Span
+    service_class: str
+    seconds: float = 0
+    """The part of the span from its first request until its end, or until now."""
+    points: list[Json] = field(default_factory=list)
+    sources: dict[Source, Totals] = field(default_factory=dict)
 
-    def sample(self) -> None:
-        """Call this every `SAMPLE_S`."""
-        self._scores.catch_up()
-        now = time.monotonic()
-        self._fleet.advance(now)
-        self.history.append(self.of_fleet(now))
-        for worker in self._windows.keys() - self._workers:
-            del self._windows[worker]
-        for worker in self._workers:
-            self._window(worker).advance(now)
+    @classmethod
+    def read(cls, db: sqlite3.Connection, span: Span, service_class: str, now: float) -> "Trends":
+        sources = figures.by_source(db, span)
+        everyone = chosen = figures.by_time(db, span, "")
+        if any(source.service_class != service_class for source in sources):
+            chosen = figures.by_time(db, span, service_class)
+        until, nothing, points = min(span.until, now), Totals(), []
+        first = min(everyone, default=int(until) + 1)
+        for at in range(first, min(span.until, int(until) + 1), span.step):
+            seconds = min(until - at, span.step)
+            seconds *= seconds >= _MIN_RATE_S
+            point = summary(chosen.get(at, nothing), everyone.get(at, nothing), seconds)
+            points.append({"at": at, **point})
+        return cls(span, service_class, max(until - first, 1), points, sources)
 
-    def of_fleet(self, now: float) -> Figures:
-        return _figures([self._fleet], now)
+    def summaries(self, *fields: str) -> defaultdict[tuple[str, ...], Json]:
+        """For each group of the sources that agree in these fields."""
+        chosen = grouped(self.sources, *fields, "service_class")
+        found = defaultdict(lambda: summary(Totals(), Totals(), self.seconds))
+        for key, everyone in grouped(self.sources, *fields).items():
+            found[key] = summary(chosen[(*key, self.service_class)], everyone, self.seconds)
+        return found
 
-    def of_workers(self, workers: Iterable[Worker], now: float) -> Figures:
-        return _figures(map(self._window, workers), now)
+    def classes(self) -> list[Json]:
+        groups = grouped(self.sources, "service_class")
+        return [
+            {"name": name, **summary(totals, totals, self.seconds)}
+            for name in wire.CLASSES
+            if (totals := groups.get((name,)))
+        ]
 
-    def _window(self, worker: Worker) -> _Window:
-        """The window restarts when the preset or mode changes, so that it never mixes policies."""
-        policy = worker.snapshot and (worker.snapshot.preset, worker.snapshot.mode)
-        known, window = self._windows.get(worker, (None, None))
-        if window is None:
-            window = _Window(self._scores.of(worker).tally, WORKER_WINDOW_S, FLEET_WINDOW_S)
-        elif policy and known and policy != known:
-            window.restart()
-        self._windows[worker] = policy or known, window
-        return window
+    def parts(self) -> list[Json]:
+        """Where the chosen class's time went."""
+        totals = grouped(self.sources, "service_class")[(self.service_class,)]
+        return parts(dict(sorted(totals.family("part").items(), key=lambda item: -item[1])))
+
+
+def parts(parts_ms: dict[str, int]) -> list[Json]:
+    return [{**explain.part(name)._asdict(), "s": ms / 1000} for name, ms in parts_ms.items()]

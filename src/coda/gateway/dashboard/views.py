@@ -1,189 +1,160 @@
-"""What the page is sent. It ships with the page, so these shapes are no public interface."""
+"""What the page is sent about workers, sessions and requests."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from coda import wire
-from coda.gateway.dashboard.journal import Entry
-from coda.gateway.dashboard.trends import Trends
-from coda.gateway.reporting.scores import meets_slo
+from coda.gateway.dashboard import trends
+from coda.gateway.dashboard.trends import Json, Trends
+from coda.gateway.history import explain
+from coda.gateway.history.ledger import Ledger
+from coda.gateway.history.record import Record
+from coda.gateway.workers.pool import Pool
 from coda.gateway.workers.worker import Worker
-from coda.settings import Slo
 
 MAX_SESSIONS = 24
 MAX_ROUNDS = 60
 """Only this many of a session's latest rounds are shown."""
-
-Json = dict[str, Any]
-
-
-def _policy(worker: Worker) -> tuple[str, str]:
-    if worker.snapshot:
-        return worker.snapshot.preset or "Coda", worker.snapshot.mode
-    return "stock vLLM" if worker.is_healthy else "", ""
+_PHASES = ("waiting", "prefill", "unknown", "decode", "stalled")
 
 
-def policies(workers: Sequence[Worker], trends: Trends, now: float) -> list[Json]:
-    """Figures for each group of workers with the same model, preset and mode."""
-    groups = defaultdict(list)
-    for worker in workers:
-        if worker.is_healthy:
-            groups[min(worker.models, default=""), *_policy(worker)].append(worker)
+def policies(pool: Pool, ledger: Ledger, figures: Trends) -> list[Json]:
+    """For each model, preset and mode: all that was served so, even by a worker that has gone."""
+    groups = figures.summaries("model", "preset", "mode")
+    members = defaultdict(list)
+    for worker in pool.workers:
+        policy = ledger.last_policy(worker)
+        served = [(model, *policy) for model in worker.models if (model, *policy) in groups]
+        for key in served or [(next(iter(worker.models), ""), *policy)]:
+            members[key].append(worker)
     return [
         {
-            "model": model,
-            "preset": preset,
-            "mode": mode,
-            "num_workers": len(members),
-            **trends.of_workers(members, now)._asdict(),
+            **dict(zip(("model", "preset", "mode"), key, strict=True)),
+            "num_workers": len(members[key]),
+            "num_down": sum(not worker.is_healthy for worker in members[key]),
+            **groups[key],
         }
-        for (model, preset, mode), members in sorted(groups.items())
+        for key in sorted({*groups, *members})
+        if key[1]
     ]
 
 
-def worker_row(worker: Worker, trends: Trends, now: float) -> Json:
-    preset, mode = _policy(worker)
-    row = {
-        "url": worker.link.url,
+def workers(pool: Pool, ledger: Ledger, figures: Trends) -> list[Json]:
+    """A worker's figures are only those under its present policy."""
+    groups, rows = figures.summaries("worker", "preset", "mode"), []
+    for worker in pool.workers:
+        url, (preset, mode) = worker.link.url, ledger.last_policy(worker)
+        row = {"url": url, "preset": preset, "mode": mode, "is_leaving": pool.is_leaving(worker)}
+        rows.append(row | _state(worker) | groups[url, preset, mode])
+    return rows
+
+
+def _state(worker: Worker) -> Json:
+    state: Json = {
         "is_healthy": worker.is_healthy,
         "is_draining": worker.is_draining,
         "fault": worker.fault,
-        "preset": preset,
-        "mode": mode,
         "num_open": len(worker.tickets),
-        **trends.of_workers([worker], now)._asdict(),
+        "load": worker.load,
     }
     if worker.is_healthy and (snapshot := worker.snapshot):
-        row["version"] = snapshot.coda_version
-        row["num_running"], row["num_waiting"] = snapshot.num_running, snapshot.num_waiting
-        row["tiers"] = {
+        state["version"], state["num_waiting"] = snapshot.coda_version, snapshot.num_waiting
+        state["tiers"] = {
             name: [usage.used_bytes, usage.capacity_bytes] for name, usage in snapshot.tiers.items()
         }
-    return row
+        if drafts := snapshot.drafts:
+            state["drafts"] = {
+                "method": drafts.method,
+                "tokens_per_step": snapshot.tokens_per_step,
+                "accepted": drafts.accepted / drafts.verified if drafts.verified else None,
+            }
+    return state
 
 
-def matches(entry: Entry, text: str) -> bool:
-    round_, worker = entry.round, entry.worker
-    fields = round_.request_id, round_.user, round_.session, worker and worker.link.url
-    return any(field and text in field for field in fields)
+def sessions(records: Iterable[Record], since_ms: float, until_ms: float) -> Json:
+    """The sessions that were active in the span. Of too many, keep those that waited longest."""
+    rows: defaultdict[str, list[Record]] = defaultdict(list)
+    longest_ms: dict[str, int] = {}
+    for record in records:
+        key = (record.session or str(record.id)) + "+" * record.is_side_call
+        rows[key].append(record)
+        if record.ended_ms >= since_ms:
+            waited_ms = record.duration_ms - record.parts_ms.get("decode", 0)
+            longest_ms[key] = max(waited_ms, longest_ms.get(key, 0))
+    chosen = heapq.nlargest(MAX_SESSIONS, longest_ms, key=longest_ms.__getitem__)
+    shown = [_session(key, rows[key][:MAX_ROUNDS][::-1], until_ms) for key in chosen]
+    shown.sort(key=lambda row: (row["user"], row["key"]))
+    return {"total": len(longest_ms), "shown": shown}
 
 
-def sessions(entries: Iterable[Entry], slo: Slo, now: float, span_s: float) -> Json:
-    """The sessions active in the last `span_s`. Of too many, keep those that waited longest."""
-    since = now - span_s
-    rows: defaultdict[object, list[Entry]] = defaultdict(list)
-    longest_s: dict[object, float] = {}
-    for entry in entries:
-        round_ = entry.round
-        ended_at = round_.ended_at or now
-        if ended_at < since - span_s:  # Up to here, a tool call may still reach into view.
-            break
-        key = round_.session or entry.serial, round_.is_side_call
-        if ended_at >= since:
-            waited_s = (_first_token_at(entry) or ended_at) - round_.started_at
-            longest_s[key] = max(waited_s, longest_s.get(key, 0))
-            rows[key].append(entry)
-        elif key in rows and (rows[key][-1].round.ended_at or now) >= since:
-            rows[key].append(entry)
-    chosen = heapq.nlargest(MAX_SESSIONS, rows, key=longest_s.__getitem__)
-    shown = [_session(rows[key][:MAX_ROUNDS], slo, now) for key in chosen]
-    return {"total": len(rows), "shown": sorted(shown, key=lambda row: (row["user"], row["key"]))}
-
-
-def _session(entries: list[Entry], slo: Slo, now: float) -> Json:
-    entries.sort(key=lambda entry: entry.serial)
-    last = entries[-1].round
-    next_starts = [*(entry.round.started_at for entry in entries[1:]), now]
+def _session(key: str, records: list[Record], until_ms: float) -> Json:
+    last = records[-1]
+    name = last.session[-6:] if last.session else "no session"
+    next_arrivals_ms = [*(record.arrived_ms for record in records[1:]), until_ms]
     return {
-        "key": (last.session or str(entries[-1].serial)) + "+" * last.is_side_call,
+        "key": key,
         "user": last.user,
-        "name": _session_name(entries[-1]),
+        "name": f"{name}, aside" if last.is_side_call else name,
         "rounds": [
             {
-                "serial": entry.serial,
-                "started_at": entry.round.started_at,
-                "phases": _phases(entry, now),
-                "meets_slo": meets_slo(entry.round, slo, now),
-                "tools": entry.round.tools[:3],
-                "next_at": next_at,
+                "row": str(record.id),  # Too large for a JavaScript number.
+                "started_at": record.arrived_ms / 1000,
+                "phases": _phases(record),
+                "met_slo": record.met_slo,
+                "tools": record.tools[:3],
+                "next_at": next_ms / 1000,
             }
-            for entry, next_at in zip(entries, next_starts, strict=True)
+            for record, next_ms in zip(records, next_arrivals_ms, strict=True)
         ],
     }
 
 
-def _session_name(entry: Entry) -> str:
-    session = entry.round.session
-    name = session[-6:] if session else "no session"
-    return f"{name}, aside" if entry.round.is_side_call else name
+def _phases(record: Record) -> list[tuple[str, float]]:
+    """Each kind of time, in seconds. Pauses come last: only their sum is known."""
+    by_kind: Counter[str] = Counter()
+    for name, ms in record.parts_ms.items():
+        by_kind[explain.part(name).kind] += ms
+    return [(kind, by_kind[kind] / 1000) for kind in _PHASES if by_kind[kind]]
 
 
-def _first_token_at(entry: Entry) -> float | None:
-    """For an unstreamed answer, this comes from the worker's report of the wait."""
-    round_, wait = entry.round, entry.wait
-    if round_.is_stream or wait is None or wait.cause or round_.placed_at is None:
-        return round_.first_token_at
-    at = round_.placed_at + sum(wait.spent_ms.values()) / 1000
-    return min(at, round_.ended_at or at)
-
-
-def _phases(entry: Entry, now: float) -> list[tuple[str, float]]:
-    """The request's phases, each with the time at which it ended, or `now`."""
-    round_, wait = entry.round, entry.wait
-    ended_at, first_token_at = round_.ended_at or now, _first_token_at(entry)
-    before_ends = first_token_at or ended_at
-    if wait is None or round_.placed_at is None:
-        phases = [("unknown", before_ends)]
-    elif wait.cause in ("", "prefill") or first_token_at:
-        queued_ms = sum(wait.spent_ms.values()) - wait.spent_ms.get("prefill", 0)
-        admitted_at = min(round_.placed_at + queued_ms / 1000, before_ends)
-        phases = [("waiting", admitted_at), ("prefill", before_ends)]
-    else:
-        phases = [("waiting", before_ends)]
-    return [*phases, ("decode", ended_at)] if first_token_at else phases
-
-
-def request(entry: Entry, slo: Slo, now: float) -> Json:
-    round_, decision = entry.round, entry.round.decision
-    started_at, first_token_at = round_.started_at, _first_token_at(entry)
-    tbt_s = None
-    if first_token_at and round_.output_tokens > 1:
-        tbt_s = ((round_.ended_at or now) - first_token_at) / (round_.output_tokens - 1)
+def listed(record: Record) -> Json:
+    largest = max(record.parts_ms, key=record.parts_ms.__getitem__, default="")
     return {
-        "request_id": round_.request_id,
-        "trace_id": round_.trace_id,
-        "user": round_.user,
-        "session": round_.session,
-        "model": round_.model,
-        "endpoint": round_.endpoint,
-        "is_stream": round_.is_stream,
-        "worker": decision and decision.worker.link.url,
-        "reason": decision and decision.reason,
-        "num_attempts": round_.num_attempts,
-        "status": round_.ended_at and round_.status,
-        "meets_slo": meets_slo(round_, slo, now),
-        "duration_s": (round_.ended_at or now) - started_at,
-        "dispatch_s": (round_.placed_at or started_at) - started_at,
-        "ttft_s": first_token_at and first_token_at - started_at,
-        "allowed_ttft_s": slo.ttft_ms(round_.prompt_tokens) / 1000,
-        "tbt_s": tbt_s,
-        "allowed_tbt_s": slo.tbt_ms / 1000,
-        "prompt_tokens": round_.prompt_tokens,
-        "cached_tokens": round_.cached_tokens,
-        "output_tokens": round_.output_tokens,
-        "is_prompt_estimated": round_.is_prompt_estimated,
-        "is_output_estimated": round_.is_output_estimated,
-        "tools": round_.tools,
-        "wait": entry.wait and _wait(entry.wait),
+        "row": str(record.id),
+        "at": record.arrived_ms / 1000,
+        "request_id": record.request_id,
+        "user": record.user,
+        "tone": explain.tone(record),
+        "outcome": explain.outcome(record),
+        "duration_s": record.duration_ms / 1000,
+        "largest_part": explain.part(largest).title if record.worker and largest else "",
     }
 
 
-def _wait(wait: wire.Wait) -> Json:
+def request(record: Record) -> Json:
+    policy = f"{record.preset}, {record.mode}" if record.mode else record.preset
+    facts = {
+        "Duration": explain.duration(record.duration_ms),
+        "Longest gap": record.first_token_ms is not None
+        and explain.duration(record.longest_gap_ms),
+        "Tools called": ", ".join(record.tools),
+        "User": record.user,
+        "Team": record.team,
+        "Class": record.service_class,
+        "Client": record.client,
+        "Model": record.model,
+        "Policy": policy,
+        "API": record.endpoint + ", streamed" * record.is_stream,
+        "Request id": record.request_id,
+        "Answer's id": record.response_id,
+        "Trace id": record.trace_id,
+        "Session": record.session,
+    }
     return {
-        "spent_s": {cause: ms / 1000 for cause, ms in wait.spent_ms.items()},
-        "cause": wait.cause,
-        "prompt_tokens": wait.prompt_tokens,
-        "reused_tokens": wait.reused_tokens,
+        "at": record.arrived_ms / 1000,
+        "tone": explain.tone(record),
+        "verdict": explain.verdict(record),
+        "parts": trends.parts(record.parts_ms),
+        "circumstances": list(explain.circumstances(record)),
+        "facts": [(name, value) for name, value in facts.items() if value],
     }

@@ -136,6 +136,7 @@ class Entry:
             loss_message=round_.loss_message,
             lost_tokens=_count(round_.lost_tokens),
             lost_ms=round(round_.lost_ms),
+            adaptations=sorted(round_.adaptations),
             tools=list(round_.tools),
             task_ms=self.task[0],
             task_rounds=self.task[1],

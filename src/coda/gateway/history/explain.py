@@ -60,7 +60,7 @@ def duration(ms: float) -> str:
     return f"{ms / 1000:.3g} s" if ms < 120_000 else f"{ms / 60_000:,.1f} min"
 
 
-def _plural(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
@@ -111,7 +111,10 @@ def verdict(record: Record) -> str:
 
 def _against_slo(record: Record) -> Iterator[str]:
     allowed_ms, num_later = record.allowed_first_token_ms, max(record.output_tokens - 1, 0)
-    if not record.is_stream:
+    if record.service_class == wire.BACKGROUND:  # The SLO does not apply to it.
+        if record.first_token_ms is not None:
+            yield f"Its first token came after {duration(record.first_token_ms)}."
+    elif not record.is_stream:
         if record.status == 200:
             allowed = duration(allowed_ms + num_later * record.allowed_ms_per_token)
             yield f"It was not streamed, so the SLO allows {allowed} for the whole answer."
@@ -152,12 +155,14 @@ def circumstances(record: Record) -> Iterator[str]:
         yield f"When its worker last reported, it was {part(record.waiting_for).activity}."
     if record.service_class == wire.BACKGROUND:
         yield "It was a background request, so interactive ones went first."
+    if record.adaptations:
+        yield f"The gateway adapted it to the model ({', '.join(record.adaptations)})."
     if not record.worker:
         return
     reason = _REASONS.get(record.reason, f"was chosen by {record.reason}")
     yield (
         f"It went to {record.worker}, which {reason} and had "
-        f"{_plural(record.worker_load, 'other request')}."
+        f"{plural(record.worker_load, 'other request')}."
     )
     if record.num_attempts > 1:
         yield f"That was attempt number {record.num_attempts}."
@@ -170,7 +175,7 @@ def circumstances(record: Record) -> Iterator[str]:
         title, remedy = advice(record.loss_cause, record.loss_message)
         took = f", which took about {duration(record.lost_ms)}" if record.lost_ms else ""
         yield (
-            f"{title}, so {_plural(record.lost_tokens, 'token')} had to be computed again{took}. "
+            f"{title}, so {plural(record.lost_tokens, 'token')} had to be computed again{took}. "
             f"{remedy}"
         ).strip()
     if record.task_ms is not None and (record.task_rounds or 0) > 1:
@@ -181,7 +186,7 @@ def circumstances(record: Record) -> Iterator[str]:
 
 
 def _tokens(record: Record) -> str:
-    prompt = "about " * record.is_prompt_estimated + _plural(record.prompt_tokens, "token")
+    prompt = "about " * record.is_prompt_estimated + plural(record.prompt_tokens, "token")
     output = "about " * record.is_output_estimated + f"{record.output_tokens:,}"
     cached = ""
     if record.cached_tokens is not None:
@@ -192,8 +197,8 @@ def _tokens(record: Record) -> str:
     return f"Its prompt had {prompt}{cached}, and its answer had {output}.{gpu}"
 
 
-def summary(records: Sequence[Record]) -> str:
-    """Several requests together."""
+def summary(records: Sequence[Record], whose: str) -> str:
+    """Several requests together. `whose` is like " of Ann", or empty."""
     parts: Counter[str] = Counter()
     for record in records:
         parts.update(record.parts_ms)
@@ -204,6 +209,6 @@ def summary(records: Sequence[Record]) -> str:
     }
     listed = ", ".join(f"{number:,} {what}" for what, number in troubles.items() if number)
     return (
-        f"{_plural(len(records), 'request')} took {duration(parts.total())} in all: "
+        f"{plural(len(records), 'request')}{whose} took {duration(parts.total())} in all: "
         f"{listed or 'none was late, stalled or refused'}. {main_cause(parts)}"
     ).strip()

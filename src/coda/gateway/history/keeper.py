@@ -26,7 +26,7 @@ from coda.gateway.config import MIB, GatewayConfig
 from coda.gateway.history import file, usage
 from coda.gateway.history.drains import Drains
 from coda.gateway.history.ledger import Ledger
-from coda.gateway.history.record import CUT_OFF, OPEN, Record
+from coda.gateway.history.record import Record, mark_cut_off
 from coda.gateway.history.search import Search
 from coda.gateway.history.store import Batch, Store
 from coda.gateway.request.protocols import ApiError
@@ -171,12 +171,8 @@ class History(Collector):
     async def search(
         self, user_id: str | None, query: Callable[[Search], list[Record]]
     ) -> list[Record]:
-        return self.mark_cut_off(await self.read(lambda db: query(Search(db, user_id))))
-
-    def mark_cut_off(self, records: list[Record]) -> list[Record]:
-        for record in records:
-            if record.status == OPEN and record.run != self.ledger.run:
-                record.status = CUT_OFF
+        records = await self.read(lambda db: query(Search(db, user_id)))
+        mark_cut_off(records, self.ledger.run)
         return records
 
     async def usage_today(self) -> dict[str, usage.Usage]:
@@ -246,7 +242,8 @@ class History(Collector):
             self._damage = None
             raise damage
         if self._store is None:
-            max_bytes = self.config.max_bytes if self._path else MEMORY_BYTES
+            max_bytes = self.config.max_bytes
+            max_bytes = max_bytes if self._path else min(max_bytes, MEMORY_BYTES)
             opening = partial(Store, self._path, self.config.days * 86400, max_bytes)
             self._store = await self._writer.call(opening)
             self.drains.restore(self._store.drained)

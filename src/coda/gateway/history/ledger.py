@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
@@ -24,6 +24,9 @@ HOLD_S = 0.75
 In that time most workers' accounts arrive. One that comes later amends what was written.
 """
 AMEND_S = 150.0
+"""How long an ended request's account is waited for. A worker gives none during a step."""
+_OTHER_CHOICES_S = 2.0
+"""After its first account, how long those of its other choices are waited for."""
 MAX_AMENDABLE = 10_000
 _NO_USAGE = Usage()
 
@@ -65,6 +68,7 @@ class Ledger(Observer):
         self._by_tag: dict[str, Entry] = {}
         self._amendable: OrderedDict[str, float] = OrderedDict()
         """When each ended request in `_by_tag` ended."""
+        self._accounted: deque[tuple[float, str]] = deque()
         self._tasks: OrderedDict[str, tuple[int, int]] = OrderedDict()
         """By session: the time and the number of rounds of its task so far."""
         self._policies: dict[Worker, Policy] = {}
@@ -89,6 +93,10 @@ class Ledger(Observer):
         self.settle_held(ended_by=now - HOLD_S)
         while self._amendable and next(iter(self._amendable.values())) < now - AMEND_S:
             self._forget_oldest()
+        while self._accounted and self._accounted[0][0] < now - _OTHER_CHOICES_S:
+            _, tag = self._accounted.popleft()
+            self._amendable.pop(tag, None)
+            self._by_tag.pop(tag, None)
         for round_, entry in self.open.items():
             if not entry.is_saved and round_.started_at < now - HOLD_S:
                 self.save_open([entry])
@@ -193,6 +201,8 @@ class Ledger(Observer):
     def _settle(self, entry: Entry) -> None:
         """Write an ended request, and count it in place of what was counted of it before."""
         self._held.pop(entry, None)
+        if entry.accounts:
+            self._accounted.append((time.monotonic(), entry.round.tag))
         changes = self.changes
         record = changes.records[entry.id] = entry.as_record(self._slo, self.run, time.monotonic())
         for counted in entry.counted:

@@ -12,6 +12,7 @@ CUT_OFF = -1
 REFUSALS = (429, 503)
 STOCK = "stock vLLM"
 ID_TIME_SHIFT = 20
+SEARCHED_FIELDS = ("request_id", "response_id", "trace_id", "user", "team", "session", "worker")
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
@@ -74,10 +75,16 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     loss_message: int | None = None
     lost_tokens: int = 0
     lost_ms: int = 0
+    adaptations: list[str] = []
     tools: list[str] = []
     task_ms: int | None = None
     """If it ends a task: the sum of the durations of the task's requests."""
     task_rounds: int | None = None
+
+    def matches(self, text: str) -> bool:
+        return text == str(self.status) or any(
+            text in (getattr(self, name) or "") for name in SEARCHED_FIELDS
+        )
 
     @property
     def ended_ms(self) -> int:
@@ -99,3 +106,10 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     @property
     def is_notable(self) -> bool:
         return self.met_slo is False or self.has_failed or self.has_stalled
+
+
+def mark_cut_off(records: list[Record], run: int | None) -> None:
+    """Only the gateway's own `run` can vouch that a request is still open."""
+    for record in records:
+        if record.status == OPEN and record.run != run:
+            record.status = CUT_OFF

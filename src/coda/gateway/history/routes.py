@@ -11,7 +11,7 @@ from aiohttp import web
 
 from coda.gateway.history import file, usage
 from coda.gateway.history.keeper import History
-from coda.gateway.history.record import Record
+from coda.gateway.history.record import Record, mark_cut_off
 from coda.gateway.history.search import Search
 from coda.gateway.history.usage import Usage
 from coda.gateway.request.access import Access, Caller, Handler
@@ -101,7 +101,7 @@ class HistoryRoutes:
         await history.wait_for_accounts()
         await history.catch_up()
         answer = await history.read(lambda db: question(db, query, user_id))
-        history.mark_cut_off(answer.requests)
+        mark_cut_off(answer.requests, history.ledger.run)
         answer.is_in_file, answer.problem = history.is_in_file, history.problem
         answer.sees_all = user_id is None
         answer.requests = [Record(**msgspec.structs.asdict(row)) for row in answer.requests]

@@ -1,5 +1,6 @@
 """Finding requests in the history. Each search uses an index, or looks at a bounded number."""
 
+import re
 import sqlite3
 from dataclasses import dataclass
 
@@ -7,12 +8,13 @@ import msgspec
 import xxhash
 
 from coda.gateway.history.file import COLUMNS, JSON_COLUMNS
-from coda.gateway.history.record import ID_TIME_SHIFT, Record
+from coda.gateway.history.record import ID_TIME_SHIFT, SEARCHED_FIELDS, Record
 
 LOOKBACK_MS = 30 * 60 * 1000
 """A search for what was open at some time finds the requests that had arrived this long before."""
 MAX_SCANNED = 100_000
 _MAX_USERS = 20
+_STATUS = re.compile(r"200|[45]\d\d")
 _ROW = ", ".join(f"json({name})" if name in JSON_COLUMNS else name for name in COLUMNS)
 
 
@@ -98,11 +100,10 @@ class Search:
 
     def matching(self, text: str, since_ms: int, until_ms: int, limit: int) -> list[Record]:
         """By a user's name. Among the span's latest, also by a part of any name or by a status."""
-        fields = "request_id", "response_id", "trace_id", "user", "team", "session", "worker"
-        holds = " OR ".join(f"instr({name}, :text)" for name in fields)
+        holds = " OR ".join(f"instr({name}, :text)" for name in SEARCHED_FIELDS)
         span = _ids(since_ms, until_ms)
         mine = "" if self.user_id is None else "AND user_id = :user_id"
-        where = "CAST(status AS TEXT) = :text" if text.isdecimal() and len(text) == 3 else holds
+        where = "CAST(status AS TEXT) = :text" if _STATUS.fullmatch(text) else holds
         found = self._select(f"{_latest(mine)} WHERE ({where})", limit, text=text, **span)
         if self.user_id is None and len(found) < limit:
             for user_id in self._user_ids("user = :text", text, since_ms, until_ms):

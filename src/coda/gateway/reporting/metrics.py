@@ -27,8 +27,6 @@ from coda.wire import TIERS
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "coda_gateway_"
 _WAIT_BUCKETS_S = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_TTFT_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
-"""Each is one of `TTFT_BOUNDS_S`."""
 _MAX_PARTS = 32
 _MAX_LABEL_CHARS = 64
 # Prometheus may not reach the workers, so these metrics of theirs are passed on.
@@ -215,6 +213,6 @@ def _tallies(scope: str, rows: Iterable[tuple[list[str], Tally]], *labels: str) 
         slo.add_metric([*values, "missed"], tally.num_missed)
         tokens.add_metric(values, tally.output_tokens)
         totals = list(accumulate(tally.ttft_counts))
-        buckets = [(str(float(s)), totals[TTFT_BOUNDS_S.index(s)]) for s in _TTFT_BUCKETS_S]
+        buckets = [(str(float(s)), totals[index]) for index, s in enumerate(TTFT_BOUNDS_S)]
         ttft.add_metric(values, [*buckets, ("+Inf", totals[-1])], tally.ttft_sum_s)
     return slo, tokens, ttft

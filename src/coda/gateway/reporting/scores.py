@@ -1,4 +1,4 @@
-"""How well requests are served, counted once for the metrics and the dashboard.
+"""How well requests are served, counted for the metrics.
 
 The SLO is the latency target: a deadline for the first token, and a mean time between tokens. The
 gateway times both itself, so stock workers and Coda's are measured alike.
@@ -6,22 +6,14 @@ gateway times both itself, so stock workers and Coda's are measured alike.
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import add, sub
-from typing import Any
 
 from coda import wire
 from coda.gateway.workers.events import CLIENT_LEFT, Observer, Round
 from coda.gateway.workers.worker import Worker
 from coda.settings import Slo
 
-TTFT_BOUNDS_S = tuple(
-    step * 10**power / 1000
-    for power in range(5)
-    for step in (10, 12.5, 16, 20, 25, 32, 40, 50, 64, 80)
-)
-"""From 10 ms to 800 s. A quantile read from these is off by less than one step of 28%."""
+TTFT_BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
 WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
 
 
@@ -55,41 +47,13 @@ def meets_slo(round_: Round, slo: Slo, now: float) -> bool | None:
 
 @dataclass(slots=True)
 class Tally:
-    """Counts that only grow. The difference of two is the tally of the time between them."""
+    """Counts that only grow."""
 
     num_met: int = 0
     num_missed: int = 0
     output_tokens: int = 0
     ttft_sum_s: float = 0
     ttft_counts: list[int] = field(default_factory=lambda: [0] * (len(TTFT_BOUNDS_S) + 1))
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return self._combine(add, other)
-
-    def __sub__(self, earlier: "Tally") -> "Tally":
-        return self._combine(sub, earlier)
-
-    def copy(self) -> "Tally":
-        return self + Tally()
-
-    def _combine(self, operate: Callable[[Any, Any], Any], other: "Tally") -> "Tally":
-        return Tally(
-            operate(self.num_met, other.num_met),
-            operate(self.num_missed, other.num_missed),
-            operate(self.output_tokens, other.output_tokens),
-            operate(self.ttft_sum_s, other.ttft_sum_s),
-            list(map(operate, self.ttft_counts, other.ttft_counts)),
-        )
-
-    def ttft_s(self, quantile: float) -> float | None:
-        rank, lower = quantile * sum(self.ttft_counts), 0.0
-        if not rank:
-            return None
-        for upper, count in zip(TTFT_BOUNDS_S, self.ttft_counts, strict=False):
-            if count >= rank:
-                return lower + (upper - lower) * rank / count
-            rank, lower = rank - count, upper
-        return lower
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import traceback
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from dataclasses import dataclass
 
 from coda import wire
@@ -80,6 +80,8 @@ class Round:
     lost_tokens: int = 0
     lost_ms: float = 0
     """The estimated time that computing `lost_tokens` again took."""
+    adaptations: Collection[str] = ()
+    """The kinds of change that were made to it, so that the model could take it."""
     tools: Sequence[str] = ()
     status: int = CLIENT_LEFT
     """200 for a finished turn. A stream that broke has its error's status, whatever HTTP said."""

@@ -1,95 +1,119 @@
 import { call, hasKey, setKey } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { $ } from "./dom.js";
+import { drawComparisons } from "./compare.js";
+import { $, el, fill } from "./dom.js";
 import { clock } from "./format.js";
+import { drawList } from "./list.js";
+import { followState, setDraining } from "./notices.js";
 import { openRequest, refreshRequest } from "./request.js";
+import { drawSpan, listenToSpan } from "./span.js";
 import { drawTimeline } from "./timeline.js";
+import { changeView, loadView, view } from "./view.js";
 import { drawWorkers } from "./workers.js";
 
 const REFRESH_MS = 2000;
 const TYPING_MS = 250;
+const NOT_ACCEPTED = "That key is not accepted.";
 
 let timer;
 let latestCall = 0;
 let isPaused = false;
-let shownAt = null;
-let lookedUp = "";
+let shown = null;
+let problem = "";
 
-function show(view) {
-  $("#loading").hidden = view !== "loading";
-  $("#sign-in").hidden = view !== "sign-in";
-  $("main").hidden = $("#pause").hidden = $("#change-key").hidden = view !== "main";
+function show(part) {
+  $("#loading").hidden = part !== "loading";
+  $("#sign-in").hidden = part !== "sign-in";
+  $("main").hidden = $("#pause").hidden = $("#change-key").hidden = part !== "main";
 }
 
-function setStatus(text, problem = "") {
-  $("#status").textContent = text;
-  $("#status").className = text.toLowerCase();
+function drawStatus() {
+  const status = problem ? "Offline" : !shown ? "" : isPaused ? "Paused" : "Live";
+  $("#status").textContent = status;
+  $("#status").className = status.toLowerCase();
   $("#error").hidden = !problem;
-  if ($("#error").textContent !== problem) $("#error").textContent = problem;
+  const age = shown ? ` These figures are from ${clock(shown.now)}.` : "";
+  fill($("#error"), problem && `${problem}${age}${isPaused ? "" : " Trying again."}`);
   $("main").classList.toggle("stale", Boolean(problem));
 }
 
-function askForKey(problem, canCancel = false) {
+function stopRefreshing() {
   clearTimeout(timer);
-  latestCall++;
-  shownAt = null;
+  return ++latestCall;
+}
+
+function askForKey(complaint, canCancel = false) {
+  stopRefreshing();
+  shown = null;
+  problem = "";
   $("#request").close();
-  setStatus("");
+  drawStatus();
   show("sign-in");
   $("#user").textContent = "";
   $("#cancel-sign-in").hidden = !canCancel;
-  $("#key-problem").textContent = problem;
+  $("#key-problem").textContent = complaint;
   $("#key").focus();
 }
 
-function draw(state, query) {
+function draw(state) {
   show("main");
-  setStatus(isPaused ? "Paused" : "Live");
-  shownAt = clock(0);
-  $("#user").textContent = hasKey() ? state.user : "";
+  $("#user").textContent = state.user ?? "";
   $("#change-key").textContent = hasKey() ? "Sign out" : "Enter a key";
-  drawCharts(state, query.trend_s);
-  drawWorkers(state, setDraining);
-  drawTimeline(state, query, openRequest);
-  if (state.found && lookedUp !== query.find) openRequest(state.found);
-  else refreshRequest();
-  lookedUp = query.find;
+  $("#change-key").hidden = !state.takes_keys;
+  const { tone, headline, details } = state.health;
+  $("#health").className = `card ${tone}`;
+  const sentences = [...details, state.unread].filter(Boolean);
+  fill($("#health"), el("strong", "", headline), ...sentences.flatMap((text) => [" ", el("bdi", "", text)]));
+  drawSpan(state);
+  drawCharts(state, (span_s, until) => look({ span_s, until }, true));
+  drawComparisons(state);
+  drawWorkers(state, drain);
+  drawList(state, openRequest);
+  drawTimeline(state, openRequest);
+  refreshRequest();
 }
 
+/** Returns the state that it has drawn, if it has. */
 async function refresh() {
-  clearTimeout(timer);
-  const thisCall = ++latestCall;
-  const query = {
-    trend_s: Number($("#trend-span").value),
-    timeline_s: Number($("#timeline-span").value),
-    find: $("#find").value.trim(),
-  };
+  const thisCall = stopRefreshing();
+  const { span_s, until, timeline_s, find } = view;
+  const query = { span_s, until: until || 0, timeline_s, find: find.trim(), class: view.class };
+  let state;
   try {
-    const state = await call("dashboard/state", query);
-    if (thisCall !== latestCall) return;
-    draw(state, query);
+    state = await call("dashboard/state", query);
   } catch (error) {
     if (thisCall !== latestCall) return;
-    if (error.status === 401) return askForKey(hasKey() ? "That key is not accepted." : "");
-    if (!shownAt) show(null);
-    const age = shownAt ? ` These figures are from ${shownAt}.` : "";
-    setStatus("Offline", `${error.message}${age}${isPaused ? "" : " Trying again."}`);
+    if (error.status === 401) return askForKey(hasKey() ? NOT_ACCEPTED : "");
+    if (!shown) show(null);
+    problem = error.message;
   }
+  if (thisCall !== latestCall) return;
+  if (state && hasKey() && state.user == null) {
+    // A gateway without users' keys lets anybody in, whatever key they send.
+    setKey("");
+    if (state.takes_keys) return askForKey(NOT_ACCEPTED, true);
+  }
+  if (state) {
+    followState(state);
+    [shown, problem] = [state, ""];
+    draw(state);
+  }
+  drawStatus();
   if (!isPaused && !document.hidden) timer = setTimeout(refresh, REFRESH_MS);
+  return state;
 }
 
-async function setDraining(url, shouldDrain) {
-  try {
-    await call("admin/drain", { worker: url }, shouldDrain ? "POST" : "DELETE");
-  } catch (error) {
-    if (error.status === 401) return askForKey("This needs the administrator's key.", true);
-    alert(`Nothing was changed. ${error.message}`);
-  }
-  refresh();
+function look(changes, isStep) {
+  changeView(changes, isStep);
+  return refresh();
+}
+
+async function drain(url, shouldDrain) {
+  if (await setDraining(url, shouldDrain)) await refresh();
+  else askForKey("This needs the administrator's key.", true);
 }
 
 function restart() {
-  setStatus("");
   show("loading");
   refresh();
 }
@@ -98,7 +122,9 @@ $("#sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = $("#key").value.trim();
   $("#key").value = "";
-  if (!/^[!-~]+$/.test(key)) return askForKey("A key has only ASCII characters, and no spaces.");
+  if (!/^[!-~]+$/.test(key)) {
+    return askForKey("A key has only ASCII characters, and no spaces.", !$("#cancel-sign-in").hidden);
+  }
   setKey(key);
   restart();
 });
@@ -106,25 +132,40 @@ $("#cancel-sign-in").addEventListener("click", restart);
 $("#change-key").addEventListener("click", () => {
   if (!hasKey()) return askForKey("", true);
   setKey("");
+  changeView({ find: "", row: "" });
   location.reload(); // Nothing that the key showed stays in the page.
 });
 $("#pause").addEventListener("click", () => {
   isPaused = !isPaused;
   $("#pause").textContent = isPaused ? "Resume" : "Pause";
-  if (!isPaused) return refresh();
-  clearTimeout(timer);
-  latestCall++;
-  setStatus("Paused");
+  drawStatus();
+  if (isPaused) stopRefreshing();
+  else refresh();
 });
-$("#trend-span").addEventListener("change", refresh);
-$("#timeline-span").addEventListener("change", refresh);
-$("#find").addEventListener("input", () => {
-  clearTimeout(timer);
-  latestCall++;
-  timer = setTimeout(refresh, TYPING_MS);
+listenToSpan(look);
+$("#timeline-span").addEventListener("change", ({ target }) => look({ timeline_s: target.value }));
+$("#find").addEventListener("input", ({ target }) => {
+  stopRefreshing();
+  view.find = target.value;
+  timer = setTimeout(() => look({}), TYPING_MS);
+});
+// Only Enter opens a request: what is being typed may be the start of another request's id.
+$("#search").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  const state = await look({ find: $("#find").value });
+  const row = state?.exact ?? (state?.listed.length === 1 && view.find && state.listed[0].row);
+  if (row) openRequest(row);
 });
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && !isPaused && $("#sign-in").hidden) refresh();
 });
 
-refresh();
+function start() {
+  loadView();
+  $("#find").value = view.find;
+  $("#timeline-span").value = view.timeline_s;
+  refresh();
+}
+
+addEventListener("popstate", start);
+start();

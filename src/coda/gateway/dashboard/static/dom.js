@@ -17,8 +17,12 @@ export function svg(tag, attributes, ...children) {
   return node;
 }
 
-/** Gives `parent` a child for each item. Children are kept by key, so focus and clicks survive. */
-export function sync(parent, items, keyOf, create, update) {
+/**
+ * Gives `parent` a child for each item. Children are kept by key, so clicks and the focus survive.
+ * If the focused one has to go, the focus moves to the nearest ancestor that has `data-home`.
+ */
+export function sync(parent, items, keyOf, create, update = () => {}) {
+  const focused = parent.contains(document.activeElement) ? document.activeElement : null;
   const wanted = new Set(items.map((item) => String(keyOf(item))));
   const kept = new Map();
   for (const child of [...parent.children]) {
@@ -29,9 +33,12 @@ export function sync(parent, items, keyOf, create, update) {
     const key = String(keyOf(item));
     const child = kept.get(key) ?? create(item);
     child.dataset.key = key;
-    update(child, item);
     if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+    update(child, item);
   });
+  if (focused && document.activeElement === document.body) {
+    (focused.isConnected ? focused : parent.closest("[data-home]"))?.focus({ preventScroll: true });
+  }
 }
 
 /** Leaves equal content alone, so that a selection of its text survives. */

@@ -1,0 +1,1 @@
+"""The commands that read the history of requests: `coda why` and `coda usage`."""
