@@ -125,11 +125,15 @@ async def test_a_fleet_adopts_coda_and_goes_back_without_a_failed_request(tiny_m
                 found[sample.labels[label]] += sample.value
         return found
 
-    async def serves_as(mode, condition=None):
-        """Until the gateway shows the canary in that mode, and it has answered 30 more requests."""
+    async def shows_mode(mode):
         async with asyncio.timeout(240):
             while list(await metrics("coda_gateway_worker_info", "mode")) != [mode]:
                 await asyncio.sleep(0.2)
+
+    async def serves_as(mode, condition=None):
+        """Until the gateway shows the canary in that mode, and it has answered 30 more requests."""
+        await shows_mode(mode)
+        async with asyncio.timeout(240):
             judged = "coda_gateway_worker_slo_requests_total", "outcome"
             goal = (await metrics(*judged)).total() + 30
             while (await metrics(*judged)).total() < goal or not (
@@ -151,8 +155,19 @@ async def test_a_fleet_adopts_coda_and_goes_back_without_a_failed_request(tiny_m
         agents.pause_s = 2  # Leaves the cores to the start.
         await canary.stop()
         await canary.start(http, *stock, *flags)
+        await shows_mode("observing" if flags else "")
+        before_any_request = await judged_on_dashboard()
         await drain("DELETE")
         agents.pause_s = 0
+        return before_any_request
+
+    async def judged_on_dashboard():
+        """The canary's own count, and that of each policy but stock vLLM."""
+        async with http.get(f"{gateway.url}/dashboard/state?span_s=3600") as response:
+            state = await response.json()
+        (own,) = [worker for worker in state["workers"] if worker["url"] == canary.url]
+        groups = [group for group in state["policies"] if group["mode"]]
+        return own["num_judged"], {group["mode"]: group["num_judged"] for group in groups}
 
     async def restored_tokens():
         async with http.get(f"{canary.url}/metrics") as response:
@@ -180,7 +195,8 @@ async def test_a_fleet_adopts_coda_and_goes_back_without_a_failed_request(tiny_m
         stack.callback(load.cancel)
         await serves_as("")
 
-        await restart_canary(*await coda("flags", "--observe", "--dram=16MiB"))
+        flags = await coda("flags", "--observe", "--dram=16MiB")
+        assert await restart_canary(*flags) == (0, {"observing": 0})
         await serves_as("observing", could_have_restored)
         assert await restored_tokens() == 0
 
@@ -191,10 +207,15 @@ async def test_a_fleet_adopts_coda_and_goes_back_without_a_failed_request(tiny_m
 
         await coda("switch", canary.url, "observe")
         await serves_as("observing")
-        await restart_canary()
+        _, under_coda = await restart_canary()
         await serves_as("")
 
         agents.is_done = True
         await load
+        await coda("usage", f"--url={gateway.url}")  # The history has then caught up.
+        as_stock, still_under_coda = await judged_on_dashboard()
+        assert still_under_coda == under_coda and min(under_coda.values()) > 10
+        judged = await metrics("coda_gateway_worker_slo_requests_total", "outcome")
+        assert as_stock + sum(under_coda.values()) == judged.total()
     assert agents.failures == [] and agents.num_answers > 150
     assert "policy failed" not in (tmp_path / "canary.log").read_text()

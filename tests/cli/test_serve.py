@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import anthropic
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -18,7 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coda.engine.start.models import CPU_DEFAULT
 from coda.fleet.devices import gpus
+from coda.settings import home
 from coda.wire import WORKER_KEY_VARIABLE
+from testkit.command import coda
 from testkit.servers import CODA, running
 from testkit.tiny_model import kv_bytes_per_token
 from tests.engine.live import tokens
@@ -43,6 +46,16 @@ def eventually(condition, timeout_s=60):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     return value
+
+
+def accounted(server, id_):
+    """What `coda why` says of a request, once its worker has reported on it."""
+
+    def find():
+        [found] = json.loads(coda("why", id_, f"--url={server.url}", "--json"))["requests"]
+        return found["gpu_ms"] is not None and found
+
+    return eventually(find)
 
 
 class Worker:
@@ -107,20 +120,48 @@ class TestDefaultServer:
         answer = json.loads(subprocess.run(curl, shell=True, capture_output=True).stdout)
         assert answer["choices"][0]["message"]["content"]
 
-    def test_the_dashboard_gets_the_workers_account_of_a_request_in_each_api(self, server):
-        def page(path):
-            return json.loads(call(f"{server.url}/dashboard/{path}")[1])
-
-        for name, path, body in (
-            ("a", "completions", {"prompt": "Hello", "max_tokens": 1}),
-            ("b", "chat/completions", {"messages": QUESTION, "max_tokens": 1}),
-            ("c", "messages", {"messages": QUESTION, "max_tokens": 1}),
-            ("d", "responses", {"input": QUESTION, "max_output_tokens": 1}),
+    def test_a_request_is_found_by_its_clients_id_and_its_parts_add_up_in_each_api(self, server):
+        gpt = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        claude = anthropic.Anthropic(base_url=server.url, api_key="none")
+        chat = {"model": CPU_DEFAULT, "messages": QUESTION, "max_tokens": 3}
+        response = {"model": CPU_DEFAULT, "input": QUESTION, "max_output_tokens": 3}
+        for api, request, id_in in (
+            (gpt.chat.completions, chat, lambda chunk: chunk.id),
+            (gpt.responses, response, lambda event: event.response.id),
+            (claude.messages, chat, lambda event: event.message.id),
         ):
-            body = {"model": CPU_DEFAULT, "stream": True, **body}
-            assert call(f"{server.url}/v1/{path}", body, **{"X-Request-Id": name})[0] == 200
-            details = f"request?serial={page(f'state?find={name}')['found']}"
-            eventually(lambda at=details: "prefill" in (page(at)["wait"] or {}).get("spent_s", ()))
+            whole = api.create(**request)
+            began = time.monotonic()
+            first, *_ = api.create(stream=True, **request)
+            measured_ms = (time.monotonic() - began) * 1000
+            for id_ in (whole.id, whole._request_id, id_in(first)):
+                found = accounted(server, id_)
+                assert {"prefill", "decode"} <= found["parts_ms"].keys() and found["gpu_ms"] > 0
+            parts = found["parts_ms"]
+            # The client's own work and the transit are small beside the engine's steps.
+            assert 0.7 * measured_ms < sum(parts.values()) - parts.get("transit", 0)
+            assert sum(parts.values()) < measured_ms + 5
+
+    def test_usage_equals_the_workers_counts_even_of_a_cancelled_stream(self, server):
+        def counts():
+            total = json.loads(coda("usage", f"--url={server.url}", "--json"))["total"]
+            metrics = worker.call("/metrics")[1]
+            names = "prompt_tokens", "generation_tokens"
+            own = (float(re.search(rf"^vllm:{n}_total\S* (\S+)", metrics, re.M)[1]) for n in names)
+            return np.array([total["prompt_tokens"], total["output_tokens"], *own])
+
+        [worker], before = workers_of(server), counts()
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        request = {"model": CPU_DEFAULT, "prompt": "A", "extra_body": {"ignore_eos": True}}
+        first, *_ = client.completions.create(stream=True, max_tokens=5, **request)
+        assert accounted(server, first.id)["output_tokens"] == 5
+        with client.completions.create(stream=True, max_tokens=500, **request) as stream:
+            chunk = next(iter(stream))
+        assert accounted(server, chunk.id)["status"] == 499
+        prompt, output, own_prompt, own_output = counts() - before
+        # vLLM's metric leaves out a step that ends while the abort is on its way to the engine.
+        assert prompt == own_prompt > 0 and 5 < own_output <= output <= own_output + 10
+        assert list((home() / "history").glob("*.sqlite"))
 
     def test_the_openai_client_gets_the_same_text_streamed_or_not(self, server):
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
