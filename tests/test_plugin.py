@@ -5,6 +5,7 @@ import os
 import shlex
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from typer.testing import CliRunner
@@ -12,7 +13,7 @@ from typer.testing import CliRunner
 from coda import plugin
 from coda.cli.main import app
 from coda.engine.compat import versions
-from coda.engine.start import additions, launch
+from coda.engine.start import additions, drafters, launch
 from coda.errors import UserError
 from coda.fleet import shared_memory
 from coda.settings import PRESETS, Attention
@@ -36,6 +37,7 @@ def engine_of(model, *flags):
 
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setattr(os, "environ", os.environ.copy())
+        stack.enter_context(patch.object(drafters, "add_to"))  # As in a plain `vllm serve`.
         stack.callback(cleanup_dist_env_and_memory)
         engine = in_process_engine(parsed(model, *flags))
         stack.callback(engine.engine_core.shutdown)

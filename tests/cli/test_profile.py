@@ -10,7 +10,7 @@ import pytest
 
 from coda.costs import profile as profiles
 from coda.engine.admission.state_costs import state_costs
-from coda.engine.start import launch
+from coda.engine.start import drafters, launch
 from coda.errors import UserError
 from coda.settings import WorkerSettings
 from testkit.servers import CODA
@@ -37,15 +37,23 @@ def costs_at_start(model, *flags, profile=None):
 
     settings = WorkerSettings(profile_path=profile and str(profile))
     args = launch.arguments(model, [*FLAGS, *flags], settings, launch.TierSizes("", 0))
+    drafters.add_to(args)
     config = EngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
     return state_costs(config)
 
 
 def test_it_measures_every_curve(measured):
     printed, path = measured
-    for line in ("Prefill: ", "Restore from DRAM: ", "Load from disk: ", "held-out shapes"):
+    for line in (
+        "Prefill: ",
+        "Restore from DRAM: ",
+        "Load from disk: ",
+        "held-out shapes",
+        "Drafts: ",
+    ):
         assert line in printed
     profile = profiles.read(path)
+    assert (profile.drafts.method, profile.drafts.num_drafts) == ("suffix", 7)
     assert profile.restore.sizes[-1] % (32 * kv_bytes_per_token()) == 0
     assert profile.capacity.kv_bytes_per_token == kv_bytes_per_token()
 

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from coda.costs import profile as profiles
+from coda.costs.curve import Curve
+from coda.costs.decode import DecodeCosts, DraftingCosts
 from coda.errors import UserError
 
 VERSION_1 = Path(__file__).with_name("profile-v1.json")
@@ -46,3 +48,14 @@ def test_each_configuration_has_its_own_file(tmp_path):
     one = {"model": "../org/name", "dtype": "float32"}
     paths = {profiles.stored_path(tmp_path, c) for c in (one, {**one, "dtype": "bfloat16"})}
     assert len(paths) == 2 and {path.parent for path in paths} == {tmp_path}
+
+
+def test_the_costs_of_drafts_are_fitted_from_steps_that_verify_them():
+    truth = DraftingCosts(Curve((1, 8, 64), (10, 12, 40)), 0.002, 0.3, ms_per_draft_pair=0.0004)
+    plain = DecodeCosts(Curve((1, 8), (10, 12)), 0.002, 0.3)
+    short = [(rows, truth.rows(8 * rows)) for rows in (1, 2, 8)]
+    batches = [[4000] * 4, [8000, 500], [8000]]
+    long = [(lengths, truth.step_ms(lengths, [7] * len(lengths))) for lengths in batches]
+    fitted = DraftingCosts.fit_drafts(plain, 7, short, long)
+    for drafts in ([], [3] * 6):
+        assert fitted.step_ms([900] * 6, drafts) == pytest.approx(truth.step_ms([900] * 6, drafts))

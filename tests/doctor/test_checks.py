@@ -62,7 +62,8 @@ def test_the_doctor_finds_a_tier_that_returns_wrong_kv_and_nothing_else(tiny_mod
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     results = {check["name"]: check["result"] for check in report["checks"]}
-    assert {"reuse from DRAM", "mixed-length batch", "seam: scheduler", "switch"} < set(results)
+    assert {"reuse from DRAM", "mixed-length batch", "seam: scheduler", "drafts"} < set(results)
+    assert "switch" in results
     assert results.pop("chat template") == "skipped"  # The tiny vocabulary has no English.
     assert {name for name in results if results[name] != "ok"} == {"reuse from disk"}, done.stderr
     assert not report["ok"] and report["active"]["tiers"] == "dram, disk"

@@ -101,4 +101,7 @@ def read(path: Path) -> Profile:
 def write(profile: Profile, path: Path) -> None:
     with suppress(OSError):  # The write then reports it.
         path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+    fields = msgspec.to_builtins(profile)
+    if profile.drafts is None:  # The file is then the same as before profiles had drafts.
+        del fields["drafts"]
+    write_whole(path, msgspec.json.format(msgspec.json.encode(fields)) + b"\n")

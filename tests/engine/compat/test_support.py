@@ -3,6 +3,7 @@
 import pytest
 
 from coda.doctor import stored_kv, vouching
+from coda.doctor.comparison import DRAFTS
 from coda.doctor.report import Findings
 from coda.engine.compat import offloading, support, versions
 from coda.engine.compat.parts import PARTS
@@ -32,7 +33,7 @@ def doctor(*failed, layout="full attention", mechanisms=ALL_ON):
     findings = Findings(lambda check: None)
     findings.report.active = {"layout": layout, "attention": "vLLM's own", **mechanisms}
     findings.report.active["tokenizer"] = "fastokens"
-    for name in (*LIVE_CHECKS, stored_kv.NAME):
+    for name in (*LIVE_CHECKS, DRAFTS, stored_kv.NAME):
         findings.add(name, name not in failed)
     vouching.vouch(findings, set(PARTS), has_gpu=True)
     return set(support.off())
@@ -68,6 +69,7 @@ def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install)
     assert "hybrid" in doctor(layout="sliding window + full attention")
     assert doctor(layout="2 mamba + full attention") == doctor() == {"lora", "attention"}
     assert doctor("reuse from disk") == {"lora", "attention", "disk", "prefetch"}
+    assert doctor(DRAFTS) == {"lora", "attention", "drafts"}
     assert {"dram", "hybrid", "pauses"} < doctor(stored_kv.NAME) < PARTS.keys()
     assert doctor("mixed-length batch") == PARTS.keys()
 

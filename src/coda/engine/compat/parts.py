@@ -90,9 +90,9 @@ PARTS = {
     ),
     "drafts": Part(
         "only your own --speculative-config speculates",
-        "drafts.gpu compat.speculation",
+        "drafts.gpu drafts.backend compat.speculation",
         "SuffixSpeculator SuffixSpeculatorConfig BeamSearchParams InputBatch ModelConfig "
-        "MambaHybridModelState",
+        "MambaHybridModelState TritonAttentionImpl",
     ),
     "telemetry": Part(
         "the gateway routes to the worker as to stock vLLM, and `coda switch` cannot reach it",

@@ -1,5 +1,6 @@
 """The patches of vLLM that speculation needs. Each imports vLLM only when it is called."""
 
+from collections.abc import Collection
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,43 @@ def keep_scopes_apart() -> None:
     from vllm.v1.worker.gpu.spec_decode.suffix.config import SuffixSpeculatorConfig
 
     patch(SuffixSpeculatorConfig, speculator_class="coda.engine.drafts.gpu.ScopedSuffixSpeculator")
+
+
+def rank_after(leader: Any, unwanted: Collection[Any]) -> None:
+    """Make vLLM try the `unwanted` attention backends only after `leader`.
+
+    vLLM still checks each backend against each layer, so no model loses the one that it needs.
+    """
+    from vllm.platforms import cuda
+
+    priorities = cuda._get_backend_priorities
+
+    def reordered(*args: Any, **kwargs: Any) -> list[Any]:
+        order = priorities(*args, **kwargs)
+        end = order.index(leader) + 1 if leader in order else 0
+        return [*sorted(order[:end], key=unwanted.__contains__), *order[end:]]
+
+    patch(cuda, _get_backend_priorities=reordered)
+
+
+def rebuild_attention(layer: Any, backend: Any) -> None:
+    """Give a built layer without a sliding window another backend, of the same KV layout.
+
+    It relies on vLLM asking the layer for its backend anew when it builds the attention groups.
+    """
+    old, layer.backend, layer.attn_backend = layer.impl, backend, backend.get_class()
+    layer.impl = layer.attn_backend.get_impl_cls()(
+        num_heads=old.num_heads,
+        head_size=old.head_size,
+        scale=old.scale,
+        num_kv_heads=old.num_kv_heads,
+        alibi_slopes=None if old.alibi_slopes is None else old.alibi_slopes.tolist(),
+        sliding_window=None,
+        kv_cache_dtype=old.kv_cache_dtype,
+        logits_soft_cap=old.logits_soft_cap,
+        attn_type=old.attn_type,
+        kv_sharing_target_layer_name=old.kv_sharing_target_layer_name,
+    )
 
 
 @cache

@@ -4,9 +4,10 @@ import copy
 import os
 from argparse import Namespace
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
-from coda.engine.compat import support
+from coda.engine.compat import support, versions
 from coda.engine.log import logger
 from coda.engine.start import additions, checkpoint, draft_vouchers
 from coda.engine.start.checkpoint import Checkpoint
@@ -75,7 +76,9 @@ def for_other_host(
         return candidates(own, settings, Checkpoint())[0]
     found = checkpoint.read(model, own) if model else Checkpoint()
     best = candidates(own, settings, found)[0]
-    if not found.config:
+    if mismatch := find_spec("vllm") and versions.mismatch():
+        why = mismatch
+    elif not found.config:
         why = "it depends on the model, so name the model or give --speculation"
     elif best["method"] == "suffix" and found.is_recurrent:
         why = f"{UNVOUCHED}. Once it has, give --speculation suffix"

@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from coda.engine.compat import kv_groups, store_order
 from coda.engine.config import HUB_SNAPSHOT, model_identity, worker_settings
+from coda.settings import Attention
 
 
 def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None = None) -> str:
@@ -21,7 +22,8 @@ def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None 
     model, parallel = config.model_config, config.parallel_config
     attention, cache = config.attention_config, config.cache_config
     # Coda's suffix drafts store no KV of their own, so they leave the stored chunks usable.
-    drafter = None if worker_settings(config).drafter == "suffix" else config.speculative_config
+    settings = worker_settings(config)
+    drafter = None if settings.drafter == "suffix" else config.speculative_config
     facts = {
         **model_identity(config),
         "weights": _weights(config),
@@ -43,6 +45,9 @@ def kv_fingerprint(config: VllmConfig, layout: object, kv: KVCacheConfig | None 
         # Which adapter it is goes into the block hashes: see `kv/adapters.py`.
         "adapters": config.lora_config and str(config.lora_config.lora_dtype),
     }
+    is_tuned = settings.drafter and settings.policy.tuned_backend and current_platform.is_cuda()
+    if is_tuned and settings.policy.attention is Attention.WHOLE:
+        facts["tuned_backend"] = True  # FlashInfer may serve in the place of vLLM's own choice.
     if kv is not None and kv.has_mamba_layers:
         facts["states"] = kv_groups.state_specs(kv)
     if kv is not None and store_order.is_needed(kv):

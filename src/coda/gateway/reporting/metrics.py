@@ -32,7 +32,9 @@ _MAX_LABEL_CHARS = 64
 # Prometheus may not reach the workers, so these metrics of theirs are passed on.
 _WORKER_LINES = re.compile(
     r"^(?:# (?:HELP|TYPE) )?"
-    r"(?:coda_worker_\w+|vllm:(?:prompt_tokens_cached_by_source|prefix_cache_queries)_total)\b.*",
+    r"(?:coda_worker_\w+|vllm:"
+    r"(?:prompt_tokens_cached_by_source|prefix_cache_queries|generation_tokens|spec_decode_\w+)"
+    r"_total)\b.*",
     re.MULTILINE,
 )
 _SCRAPE_TIMEOUT_S = 3.0
@@ -168,6 +170,7 @@ class Metrics(Collector):
         info = _gauge("worker_info", "Always 1.", "worker", "preset", "mode", "version")
         off = _gauge("worker_part_off", "1 for each part of Coda that is off.", "worker", "part")
         queue = _gauge("worker_waiting_requests", "Requests not yet running.", "worker")
+        gain = _gauge("worker_tokens_per_step", "A request's tokens in a recent step.", "worker")
         used = _gauge("worker_tier_used_bytes", "KV held in a tier.", "worker", "tier")
         capacity = _gauge("worker_tier_capacity_bytes", "The size of a tier.", "worker", "tier")
         waited = _counter(
@@ -183,13 +186,14 @@ class Metrics(Collector):
             facts = snapshot.preset, snapshot.mode, snapshot.coda_version
             info.add_metric([url, *(fact[:_MAX_LABEL_CHARS] for fact in facts)], 1)
             queue.add_metric([url], snapshot.num_waiting)
+            gain.add_metric([url], snapshot.tokens_per_step)
             for tier in TIERS:
                 if usage := snapshot.tiers.get(tier):
                     used.add_metric([url, tier], usage.used_bytes)
                     capacity.add_metric([url, tier], usage.capacity_bytes)
             for cause, seconds in self._scores.of(worker).waited_s.items():
                 waited.add_metric([url, cause], seconds)
-        return info, off, queue, used, capacity, waited
+        return info, off, queue, gain, used, capacity, waited
 
     def _merge_workers(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
