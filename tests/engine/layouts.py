@@ -118,7 +118,9 @@ MODELS = {
 @functools.cache
 def _base_config(drafter, max_tokens, **flags):
     # The CPU's model runner has no speculative decoding, but no model runs here.
-    allow = patch.object(VllmConfig, "_get_standalone_cpu_model_runner_unsupported_features", list)
+    allow = patch.object(
+        VllmConfig, "_get_standalone_cpu_model_runner_unsupported_features", lambda _: []
+    )
     with tempfile.TemporaryDirectory() as folder, allow:
         shape = _SHAPE | {"max_position_embeddings": max_tokens, "num_attention_heads": 2}
         Path(folder, "config.json").write_text(json.dumps(shape))

@@ -36,6 +36,8 @@ class Load:
     output_scale: float = 1.0
     max_gap_s: float | None = None
     max_context: int | None = None
+    tokens_per_step: float | None = None
+    """How well suffix drafts do on the output, in a simulation. None: as on the recorded agents."""
     warmup_s: float = 0.0
     duration_s: float = 60.0
 

@@ -41,6 +41,10 @@ class CaseFlags(HardwareFlags):
     output_scale: flags.OutputScale = 1.0
     max_gap: flags.MaxGap = None
     max_context: flags.MaxContext = None
+    tokens_per_step: Annotated[
+        float | None,
+        Option(help="What suffix drafts give, from `coda trace stats --drafts`. Default: 2.4."),
+    ] = None
     warmup: flags.Warmup = 600.0
     duration: flags.Duration = 1800.0
     routing: Annotated[Routing | None, Option(help="Which worker gets a request.")] = None
@@ -70,6 +74,7 @@ class CaseFlags(HardwareFlags):
             output_scale=self.output_scale,
             max_gap_s=self.max_gap,
             max_context=self.max_context,
+            tokens_per_step=self.tokens_per_step,
             warmup_s=self.warmup,
             duration_s=self.duration,
         )

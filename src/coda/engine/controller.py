@@ -1,7 +1,7 @@
 """Builds the mechanisms that a policy asks for, and passes the scheduler's events to them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import inf
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,6 +25,7 @@ from coda.engine.admission.waits import Waits
 from coda.engine.compat.view import SchedulerView
 from coda.engine.config import worker_settings
 from coda.engine.drafts.eligibility import Eligibility
+from coda.engine.drafts.sizing import Sizing
 from coda.engine.eviction import Eviction
 from coda.engine.guard import Guard
 from coda.engine.kv.layout import Layout
@@ -96,6 +97,12 @@ class Controller:
         with self.guard:
             self.eviction.set_reclaim(Reclaim.LRU if "reclaim" in self.without else policy.reclaim)
             self._mechanisms = [self.eviction, *self._build_admission(policy, observe)]
+            if self.view.config.speculative_config:
+                may_choose = bool(self.settings.drafter and policy.drafts.size_drafts)
+                self.sizing = Sizing(
+                    self.view, self.counters, may_choose=may_choose and not observe
+                )
+                self._mechanisms.append(self.sizing)
             self.eviction.by_class = self.classes is not None
             if policy.attention is not Attention.WHOLE and not observe:
                 self._mechanisms.append(RowOrder(self.view))
@@ -112,6 +119,11 @@ class Controller:
         is_active = self.guard.is_sound and not self.guard.is_observing
         is_wanted = is_active and self.policy.speculation is not Speculation.OFF
         return self.settings.drafter is not None and not is_wanted
+
+    @property
+    def draft_schedule(self) -> Sequence[int] | None:
+        """How many drafts vLLM is to make for the next step, by the number of requests."""
+        return self.sizing.schedule if self.sizing else self.view.draft_schedule
 
     def on_arrival(self, request: Request) -> None:
         self._notify(lambda mechanism: mechanism.on_arrival(request))
@@ -156,12 +168,9 @@ class Controller:
         if self.waits and self.waits_guard.is_sound:
             with self.waits_guard:
                 self.accounts.on_step_end(step)
-        with self.guard:
-            sampled, drafts = output.sampled_token_ids or (), step.scheduled_spec_decode_tokens
-            self.view.tokens_per_step.observe(sampled)
-            for request_id, tokens in zip(output.req_ids, sampled, strict=False) if drafts else ():
-                self.counters["drafts_verified"] += len(drafts.get(request_id, ()))
-                self.counters["drafts_accepted"] += len(tokens[1:])
+        if self.sizing:
+            with self.guard:
+                self.sizing.on_output(step, output)
 
     def on_preemption(self, request: Request) -> None:
         self._notify(lambda mechanism: mechanism.on_preemption(request))
@@ -196,6 +205,7 @@ class Controller:
         self.pauser: Pauser | None = None
         self.prefetch: Prefetch | None = None
         self.classes: Classes | None = None
+        self.sizing: Sizing | None = None
         self.cache_aware = self.view.cache_aware
         """The window and the threshold of vLLM's cache-aware admission."""
 

@@ -52,7 +52,7 @@ def create(
 
 class CodaScheduler(Scheduler):
     """Passes each event to `coda`, and carries out its decisions: whom to admit, whom to pause,
-    and which background requests give way in a step.
+    which background requests give way in a step, and how many drafts to make.
 
     Relies on `_next_waiting_queue` being asked before each admission, and on `_free_request` and
     `_preempt_request` being called before a request's blocks are freed.
@@ -92,6 +92,7 @@ class CodaScheduler(Scheduler):
             batch.put_last(self, classes.last)
             batch.leave_out(self, classes.left_out)
         self.cache_aware_window, self.cache_aware_threshold = self.coda.cache_aware
+        self.dynamic_sd_lookup = self.coda.draft_schedule
         output = super().schedule(*args, **kwargs)
         self.coda.after_step(output)
         return output

@@ -14,10 +14,13 @@ class TokensPerStep:
         """The most tokens that a step computes for a decoding request."""
         self.mean = 1.0
         """The tokens that a request really gains. It is measured, since acceptance varies."""
+        self.mean_drafts = 0.0
+        """The drafts that a step really verifies for a request."""
         self._num_steps = 0
 
-    def observe(self, sampled: Sequence[Sequence[int]]) -> None:
-        """`sampled` holds each request's new tokens. An unfinished prefill has none."""
-        if self.scheduled > 1 and (counts := [len(tokens) for tokens in sampled if tokens]):
+    def observe(self, gained: Sequence[int], verified: Sequence[int]) -> None:
+        """For each request that a step gave tokens: how many, and how many drafts it verified."""
+        if gained:
             self._num_steps = min(self._num_steps + 1, MEAN_STEPS)
-            self.mean += (sum(counts) / len(counts) - self.mean) / self._num_steps
+            self.mean += (sum(gained) / len(gained) - self.mean) / self._num_steps
+            self.mean_drafts += (sum(verified) / len(gained) - self.mean_drafts) / self._num_steps

@@ -26,7 +26,7 @@ PARTS = {
         "the worker is stock vLLM",
         "scheduler controller mechanism eviction config compat.view compat.kv_groups kv.layout "
         "kv.sessions kv.shrink admission.queue admission.frontier admission.residency "
-        "admission.state_costs drafts.eligibility",
+        "admission.state_costs drafts.eligibility drafts.sizing",
         "Scheduler ModelRunnerOutput RequestQueue KVCacheCoordinator HybridKVCacheCoordinator "
         "SingleTypeKVCacheManager SamplingParams",
         needs=(),

@@ -25,6 +25,8 @@ class SchedulerView:
         self.cache_aware = scheduler.cache_aware_window, scheduler.cache_aware_threshold
         """vLLM's cache-aware admission, as the user's own flags set it."""
         self.tokens_per_step = TokensPerStep(scheduler.num_spec_tokens)
+        self.draft_schedule: Sequence[int] | None = scheduler.dynamic_sd_lookup
+        """The drafts for each size of batch, if vLLM's configuration has a schedule of them."""
         self.request_counts: Callable[[], tuple[int, int]] = scheduler.get_request_counts
         self.requests: Mapping[str, Request] = scheduler.requests
         self.waiting: Collection[Request] = scheduler.waiting

@@ -12,10 +12,11 @@ from coda.engine.log import logger
 from coda.engine.start import additions, checkpoint, draft_vouchers
 from coda.engine.start.checkpoint import Checkpoint
 from coda.errors import UserError
-from coda.settings import DraftOptions, Speculation, WorkerSettings
+from coda.policy.drafts import HEAD_DRAFTS, head_drafts, size_schedule
+from coda.settings import Speculation, WorkerSettings
 
-HEAD_DRAFTS = 3
-"""An MTP head runs once for each draft, and is seldom right further on."""
+USUAL_MAX_SEQS = 256
+"""The smaller of vLLM's defaults for `--max-num-seqs` on a GPU."""
 LAYERS_PER_HEAD_DRAFT = 8
 """Each of a head's drafts costs about one layer. In a shallower model that eats the head's lead."""
 
@@ -48,15 +49,19 @@ def obstacle(own: Mapping[str, Any]) -> str | None:
 
 
 def candidates(
-    own: Mapping[str, Any], settings: WorkerSettings, model: Checkpoint
+    own: Mapping[str, Any], settings: WorkerSettings, model: Checkpoint, is_gpu: bool = True
 ) -> list[dict[str, Any]]:
     """Values of `--speculative-config`, best first."""
     asked, most = settings.policy.speculation, settings.policy.drafts.max_drafts
     suffix: dict[str, Any] = {"method": "suffix", "num_speculative_tokens": most}
     if own.get("worker_cls", "auto") not in ("auto", additions.WORKER):
         suffix["suffix_decoding_corpus_tokens"] = 0  # Only Coda's worker keeps scopes apart.
-    is_default = most == DraftOptions().max_drafts
-    head = {"method": "mtp", "num_speculative_tokens": HEAD_DRAFTS if is_default else most}
+    head = {"method": "mtp", "num_speculative_tokens": head_drafts(settings.policy.drafts)}
+    if settings.policy.drafts.size_drafts and is_gpu:  # The CPU's drafter cuts its own drafts.
+        for drafter in (head, suffix):
+            drafter["num_speculative_tokens_per_batch_size"] = size_schedule(
+                drafter["num_speculative_tokens"], int(own.get("max_num_seqs") or USUAL_MAX_SEQS)
+            )
     if asked is not Speculation.AUTO:
         return [head if asked is Speculation.MTP else suffix]
     # A head was not trained with the user's adapters, and another connector may not move its KV.
@@ -109,7 +114,7 @@ def add_to(args: Namespace) -> None:
     if not (is_gpu or type(current_platform).__module__.startswith("coda.")):
         why = "Coda cannot keep users' drafts apart on this kind of device"
     model = checkpoint.read(args.model, own) if is_gpu else Checkpoint()
-    for drafter in () if why else candidates(own, settings, model):
+    for drafter in () if why else candidates(own, settings, model, is_gpu):
         if not (why := _refusal(args, drafter, is_auto=is_auto)):
             args.speculative_config = drafter
             extra["coda"]["drafter"] = drafter["method"]

@@ -12,7 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import Offlo
 from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -24,6 +24,8 @@ from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual.clock import Link
 from coda.engine.virtual.config import engine_config
+from coda.engine.virtual.drafter import Drafter, Response
+from coda.engine.virtual.skipping import TOKEN, Row, SkippedSteps
 from coda.engine.virtual.steps import StepTimer
 from coda.engine.virtual.tiers import Host
 from coda.settings import Policy
@@ -33,7 +35,6 @@ EMPTY_STEP_MS = 1.0
 """vLLM sleeps this long after a step in which the model did not run."""
 SETTLING_STEPS = 2
 """How many steps are not skipped after an event. The tiers may see it only after the first."""
-_TOKEN = 7
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -63,27 +64,30 @@ class VirtualWorker:
         policy: Policy,
         host: Host,
         *,
+        drafter: Drafter | None = None,
         skip: bool = True,
         is_async: bool = False,
         by_priority: bool = False,
         without: Collection[str] = ("waits",),
     ) -> None:
-        self._setup, self._clock, self._skip = setup, host.clock, skip
+        self._setup, self._clock, self._skip, self._drafter = setup, host.clock, skip, drafter
         self.timer = StepTimer(setup, policy)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
         config, _ = configs = engine_config(setup.capacity, policy, setup.layout)
         config.scheduler_config.async_scheduling = is_async
         config.scheduler_config.policy = "priority" if by_priority else "fcfs"
+        if drafter:
+            drafter.configure(config)
         self.scheduler = _scheduler(configs, setup, host, self._wake, without)
         self.coda, self.telemetry = self.scheduler.coda, Telemetry(self.scheduler.coda)
         self._jobs: dict[str, Job] = {}
+        self._responses: dict[str, Response] = {}
         self._inbox: list[Callable[[], object]] = []
         self._ended_transfers: dict[int, str | None] = {}  # By job: the request that it restored.
         self._is_looping = False
         self._num_unsettled = 0
-        self._rows: list[Job] = []  # Of the steps being skipped.
-        self._lengths: list[int] = []
-        self._num_skippable = self._num_skipped = 0
+        self._spans: dict[str, tuple[int, int]] = {}  # What the last real step computed of each.
+        self._skipped: SkippedSteps | None = None
 
     def submit(self, job: Job) -> None:
         self._inbox.append(partial(self.scheduler.add_request, self.request(job)))
@@ -121,21 +125,32 @@ class VirtualWorker:
         )
         job.block_hashes = request.block_hashes
         self._jobs[job.request_id] = job
+        if self._drafter:
+            self._responses[job.request_id] = Response(self._drafter, job.prompt_tokens)
         return request
 
     def start_step(self) -> tuple[SchedulerOutput, list[list[int]], float]:
         """Schedule. Returns the step, the tokens that it will sample, and its duration."""
         scheduler = self.scheduler
         step = scheduler.schedule()
-        decoding, prefills, sampled = [], [], []
+        decoding, drafts, prefills, sampled, self._spans = [], [], [], [], {}
         for request_id, num_new in step.num_scheduled_tokens.items():
-            request = scheduler.requests[request_id]
-            sampled.append([] if request.is_prefill_chunk else [_TOKEN])
-            if num_new <= self.coda.view.tokens_per_step.scheduled:
-                decoding.append(request.num_computed_tokens)
+            request, response = scheduler.requests[request_id], self._responses.get(request_id)
+            start = request.num_computed_tokens - num_new
+            self._spans[request_id] = start, request.num_computed_tokens
+            num_drafts = len(step.scheduled_spec_decode_tokens.get(request_id, ()))
+            if request.is_prefill_chunk:
+                sampled.append([])
             else:
-                prefills.append((num_new, request.num_computed_tokens - num_new))
-        duration_ms = self.timer.step_ms(decoding, prefills) if sampled else EMPTY_STEP_MS
+                sampled.append([TOKEN] * (response.step(num_drafts) if response else 1))
+            if num_new == 1 + num_drafts:
+                decoding.append(request.num_computed_tokens)
+                drafts.append(num_drafts)
+            else:
+                prefills.append((num_new, start))
+        duration_ms = EMPTY_STEP_MS
+        if sampled:
+            duration_ms = self.timer.step_ms(decoding, prefills, drafts if self._drafter else ())
         self._start_transfers(step, duration_ms)
         if prefills or step.scheduled_new_reqs or step.preempted_req_ids:
             self._num_unsettled = SETTLING_STEPS
@@ -159,8 +174,12 @@ class VirtualWorker:
                     job.on_token(len(result.new_token_ids))
                 if result.finished:
                     del self._jobs[result.request_id]
+                    self._responses.pop(result.request_id, None)
                     self._num_unsettled = SETTLING_STEPS
                     job.on_end()
+        if self._drafter and not self.scheduler.scheduler_config.async_scheduling:
+            drafts = [[TOKEN] * step.num_spec_tokens_to_schedule for _ in request_ids]
+            self.scheduler.update_draft_token_ids(DraftTokenIds(request_ids, drafts))
 
     def _wake(self) -> None:
         self._num_unsettled = SETTLING_STEPS
@@ -173,12 +192,12 @@ class VirtualWorker:
         for message in inbox:
             message()
         is_settled = not self._num_unsettled and self._clock.now_ms < self.coda.wake_at_ms
-        if is_settled and self._num_skippable:
-            self._lengths = [length + 1 for length in self._lengths]
-            self._clock.after(self.timer.step_ms(self._lengths), self._end_skipped_step)
+        if is_settled and self._skipped and (rows := self._skipped.start()):
+            duration_ms = self.timer.step_ms(rows[0], (), rows[1])
+            self._clock.after(duration_ms, partial(self._end_skipped_step, self._skipped))
             return
         self._catch_up()
-        self._num_skippable = 0
+        self._skipped = None
         if not self.scheduler.has_requests() or (is_settled and not self.scheduler.running):
             self._is_looping = False  # A live engine polls, and finds nothing until the next event.
             if self.coda.wake_at_ms < float("inf") and self.scheduler.has_requests():
@@ -190,37 +209,29 @@ class VirtualWorker:
 
     def _end_real_step(self, step: SchedulerOutput, sampled: list[list[int]]) -> None:
         self.end_step(step, sampled)
-        running, size = self.scheduler.running, self._setup.capacity.block_size
-        if self._skip and running and len(running) == len(sampled) and all(sampled):
-            # Up to the step that would fill a block, need a new one, or end a request.
-            self._num_skippable = min(
-                min(
-                    r.num_computed_tokens % size and size - 1 - r.num_computed_tokens % size,
-                    r.max_tokens - r.num_output_tokens - 1,
-                )
-                for r in running
-            )
-            self._rows = [self._jobs[r.request_id] for r in running]
-            self._lengths = [r.num_computed_tokens for r in running]
+        running = self.scheduler.running
+        if self._skip and all(sampled) and self._spans.keys() == {r.request_id for r in running}:
+            self._skipped = SkippedSteps(self.coda, [*map(self._row, running)]) if running else None
         self._loop()
 
-    def _end_skipped_step(self) -> None:
-        self._num_skippable -= 1
-        self._num_skipped += 1
-        for job in self._rows:
-            job.on_token(1)
+    def _row(self, request: Request) -> Row:
+        name, size = request.request_id, self._setup.capacity.block_size
+        start, end = self._spans[name]
+        block_end, allocated = (start // size + 1) * size, -(-end // size) * size
+        return Row(
+            request, self._responses.get(name), self._jobs[name].on_token, block_end, allocated
+        )
+
+    def _end_skipped_step(self, skipped: SkippedSteps) -> None:
+        skipped.end()
         if self._ended_transfers:  # A real step would have reported them at its end.
             self._catch_up()
             self.end_step(SchedulerOutput.make_empty(), [])
         self._loop()
 
     def _catch_up(self) -> None:
-        if count := self._num_skipped:
-            self._num_skipped = 0
-            self.coda.counters["scheduled_tokens"] += count * len(self._rows)
-            for request in self.scheduler.running:
-                request.append_output_token_ids([_TOKEN] * count)
-                request.num_computed_tokens += count
+        if self._skipped:
+            self._skipped.catch_up()
 
     def _start_transfers(self, step: SchedulerOutput, duration_ms: float) -> None:
         """As on a GPU: both start once the step's forward pass has been launched."""
