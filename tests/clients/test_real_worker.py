@@ -1,12 +1,15 @@
 """Each agent's real requests, cut to a small model's window, against real vLLM."""
 
+import re
+
 import aiohttp
 import pytest
 
 from coda.engine.start.models import CPU_DEFAULT
 from testkit.servers import CODA, running
 from tests.clients.agents import AGENTS, KEY, next_turn, run_agent
-from tests.gateway.answers import CHAT, MESSAGES, RESPONSES
+from tests.gateway.adapt.dialects import Dialect
+from tests.gateway.answers import APIS, CHAT, MESSAGES, RESPONSES
 from tests.gateway.mocks import MockWorker, rig_of
 
 pytestmark = [pytest.mark.clients, pytest.mark.live]
@@ -53,3 +56,25 @@ async def test_real_worker_accepts_the_agents_requests(agent, programs, server_u
         if path == MESSAGES:
             response = await client.post(f"{MESSAGES}/count_tokens", json=body)
             assert (await response.json())["input_tokens"] > 0
+
+
+async def test_gateway_finds_out_what_the_real_worker_takes(server_url):
+    """This model's template keeps a later system message in place, and has no developer role."""
+
+    async def num_adapted(path, turn):
+        api = Dialect(path)
+        turns = api.say("user", "Hi"), api.say("assistant", "Hello"), turn(api)
+        response = await client.post(path, json=api.request(*turns, **{OUTPUT_CAPS[path]: 2}))
+        assert response.status == 200, await response.text()
+        metrics = await (await client.get("/metrics")).text()
+        return sum(map(float, re.findall(r"coda_gateway_adaptations_total\S+ (.*)", metrics)))
+
+    async with aiohttp.ClientSession(server_url, headers={"x-api-key": KEY}) as client:
+        for path in APIS:
+            start = await num_adapted(path, lambda api: api.say("user", "Go on."))
+            assert await num_adapted(path, lambda api: api.say("system", "Plan.")) == start
+            assert (
+                await num_adapted(path, lambda api: api.say("user", [api.part("image")]))
+                == start + 1
+            )
+        assert await num_adapted(RESPONSES, lambda api: api.say("developer", "Plan.")) == start + 2

@@ -30,8 +30,10 @@ def chat_chunk(delta, finish_reason=None, **extra):
 class Turn:
     text: str = "Done."
     tools: list[tuple[str, dict]] = field(default_factory=list)
+    """On the Responses API, a name may be NAMESPACE.NAME, and a custom tool's input a string."""
     prompt_tokens: int = 0
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    reasoning: str = ""
 
     def whole(self, path):
         return {MESSAGES: self._message, RESPONSES: self._response}.get(path, self._chat)()
@@ -60,6 +62,7 @@ class Turn:
             for id, name, a in self._calls()
         ]
         message = {"role": "assistant", "content": self.text, "tool_calls": calls}
+        message |= {"reasoning": self.reasoning} if self.reasoning else {}
         reason = "tool_calls" if calls else "stop"
         num_tokens = self.prompt_tokens
         return {
@@ -79,6 +82,8 @@ class Turn:
         whole = self._chat()
         choice = whole["choices"][0]
         yield chat_chunk({"role": "assistant", "content": ""})
+        if self.reasoning:
+            yield chat_chunk({"reasoning": self.reasoning})
         yield chat_chunk({"content": self.text, "tool_calls": []})
         for index, call in enumerate(choice["message"]["tool_calls"]):
             name, arguments = call["function"].values()
@@ -99,12 +104,14 @@ class Turn:
 
     def _message(self):
         uses = [{"type": "tool_use", "id": i, "name": n, "input": a} for i, n, a in self._calls()]
+        thought = {"type": "thinking", "thinking": self.reasoning, "signature": self.id}
         return {
             "id": f"msg_{self.id}",
             "type": "message",
             "role": "assistant",
             "model": "mock",
-            "content": [{"type": "text", "text": self.text}, *uses],
+            "content": [thought] * bool(self.reasoning)
+            + [{"type": "text", "text": self.text}, *uses],
             "stop_reason": "tool_use" if uses else "end_turn",
             "usage": {"input_tokens": self.prompt_tokens, "output_tokens": 1},
         }
@@ -117,6 +124,9 @@ class Turn:
         for index, block in enumerate(whole["content"]):
             if block["type"] == "text":
                 empty, delta = {**block, "text": ""}, {"type": "text_delta", "text": block["text"]}
+            elif block["type"] == "thinking":
+                empty = {**block, "thinking": ""}
+                delta = {"type": "thinking_delta", "thinking": block["thinking"]}
             else:
                 empty = {**block, "input": {}}
                 delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
@@ -132,9 +142,18 @@ class Turn:
         output = [
             {"type": "message", "id": f"msg_{self.id}", "role": "assistant", "content": [text]}
         ]
-        for id, name, arguments in self._calls():
+        if self.reasoning:
+            thought = [{"type": "reasoning_text", "text": self.reasoning}]
+            item = {"type": "reasoning", "id": f"rs_{self.id}", "summary": [], "content": thought}
+            output.insert(0, item)
+        for id, path, arguments in self._calls():
+            namespace, _, name = path.rpartition(".")
             call = {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name}
-            output.append({**call, "arguments": json.dumps(arguments)})
+            call |= {"namespace": namespace} if namespace else {}
+            if isinstance(arguments, str):
+                output.append({**call, "type": "custom_tool_call", "input": arguments})
+            else:
+                output.append({**call, "arguments": json.dumps(arguments)})
         num_tokens = self.prompt_tokens
         return {
             "id": f"resp_{self.id}",
@@ -161,7 +180,7 @@ class Turn:
             yield event(
                 {"type": "response.output_item.added", "output_index": index, "item": empty}
             )
-            for part in item.get("content", ()):
+            for part in item["content"] if item["type"] == "message" else ():
                 blank, text = part | {"text": ""}, {"delta": part["text"], "logprobs": []}
                 yield event({"type": "response.content_part.added", **place, "part": blank})
                 yield event({"type": "response.output_text.delta", **place, **text})

@@ -71,11 +71,15 @@ class Relay:
                 error = ApiError(500, OWN_FAILURE)
             round_.status, round_.failure = error.status, error.note
             error = self._adapting.restate(error)
+            # After an error event of the worker's, the stream has an opening of its own.
+            events = None if self._reply.failure else self._adapting.as_stream(error)
             if client.response is None:
-                if events := self._adapting.as_stream(error):
+                if events:
                     return web.Response(body=events, content_type="text/event-stream")
                 raise error from None
-            if not self._reply.has_ended:
+            if events:
+                await client.write(events)
+            elif not self._reply.has_ended:
                 self._shared.metrics.broken_streams.inc()
                 event = self._call.endpoint.protocol.error_event(error, self._reply.response_id)
                 await client.write(self._reply.held + event)

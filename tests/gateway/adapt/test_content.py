@@ -147,7 +147,8 @@ async def test_tool_with_a_grammar_is_served_as_a_free_form_one(strict):
     nested = {"name": "patch", "format": {"type": "grammar", "grammar": GRAMMAR}}
     call = {"id": "a", "type": "custom", "custom": {"name": "patch", "input": "BEGIN x"}}
     history = [{"role": "assistant", "tool_calls": [call]}, *chat.result("a", "Patched.")]
-    added = [{"type": "additional_tools", "role": "developer", "tools": [flat]}]
+    namespace = {"type": "namespace", "name": "functions", "description": "", "tools": [flat]}
+    added = [{"type": "additional_tools", "role": "developer", "tools": [namespace]}]
     async with rig_of([strict]) as rig:
         for path, body in (
             (RESPONSES, responses.request(question, more_tools=[flat])),

@@ -1,5 +1,6 @@
 """A prompt that is too long, in the form on which each agent compacts its conversation."""
 
+import asyncio
 import json
 
 import openai
@@ -9,7 +10,7 @@ from aiohttp import web
 from coda.gateway.config import Adaptation
 from tests.gateway.adapt.dialects import Dialect
 from tests.gateway.answers import CHAT, MESSAGES, RESPONSES, documents
-from tests.gateway.mocks import conversation, rig_of
+from tests.gateway.mocks import MockWorker, conversation, rig_of
 
 CODE = "context_length_exceeded"
 LONG = "x" * 9000
@@ -58,9 +59,14 @@ async def test_each_of_vllms_wordings_is_recognised_and_nothing_else():
                 assert (chat["code"], messages["message"]) == (400, message)
 
 
-async def test_openais_sdk_reads_the_failed_stream(strict):
+@pytest.mark.parametrize("timing", [{}, {"heartbeat_s": 0.01, "header_wait_s": 0}])
+async def test_openais_sdk_reads_the_failed_stream_also_after_heartbeats(timing):
+    async def script(seen):
+        await asyncio.sleep(0.1)
+        return await refusing(WORDINGS[0])(seen)
+
     async with (
-        rig_of([strict]) as rig,
+        rig_of([MockWorker(script=script)], timing=timing) as rig,
         openai.AsyncOpenAI(base_url=f"{rig.url}/v1", api_key="none") as client,
         client.responses.stream(model="mock", input=LONG) as stream,
     ):

@@ -348,3 +348,13 @@ async def test_page_shows_loading_empty_and_error_states_and_recovers(page):
         await expect(page.get_by_role("alert")).to_contain_text("The gateway does not answer.")
         await page.get_by_role("button", name="Pause").click()
         await expect(page.get_by_role("alert")).to_have_text(re.compile(r"answer\. These .*\d\.$"))
+
+
+async def test_connect_page_shows_the_settings_once_the_key_is_right(page):
+    async with rig_of([MockWorker(models=[MARKUP])], api_keys=["right-key"]) as rig:
+        await page.goto(rig.url + "/connect")
+        await sign_in(page, "wrong-key")
+        await expect(page.get_by_role("alert")).to_have_text("The key is wrong.")
+        await sign_in(page, "right-key")
+        await expect(page.locator("main b")).to_have_text(MARKUP)
+        await expect(page.locator("pre").first).to_contain_text(f"ANTHROPIC_BASE_URL={rig.url}")

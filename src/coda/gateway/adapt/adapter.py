@@ -29,7 +29,7 @@ _REFUSALS = (400, 422, 501)
 _PLAIN_TYPES = (
     "text|function|tool_use|tool_result|string|message|input_text|output_text|function_call"
     "|function_call_output|thinking|reasoning|reasoning_text|summary_text|object|array|boolean"
-    "|integer|number|null|ephemeral|custom|custom_tool_call|custom_tool_call_output|namespace"
+    "|integer|number|null|ephemeral|custom_tool_call|custom_tool_call_output|namespace"
     "|web_search|tool_search|json_schema|json_object|auto|any|tool|none|enabled|disabled|adaptive"
     r"|clear_\w+"
 )
@@ -148,7 +148,7 @@ class Adapting:
         steps: list[tuple[Adaptation, Callable[[Conversation], bool]]] = [
             (Adaptation.MEDIA, lambda c: media.replace(c, limits)),
             (Adaptation.ITEMS, items.show_dropped),
-            (Adaptation.TOOLS, tools.describe_grammars),
+            (Adaptation.TOOLS, tools.show_custom),
         ]
         if self._extent >= _Extent.UNKNOWN_TYPES:
             steps += (

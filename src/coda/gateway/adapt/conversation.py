@@ -19,7 +19,7 @@ _MAX_MOVED_AMONG = 64
 
 TOOL_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _BINARY = re.compile(r"\S{512}")
-_UNINFORMATIVE_FIELDS = ("type", "id", "status", "cache_control", "encrypted_content")
+_UNINFORMATIVE_FIELDS = ("type", "id", "status", "cache_control")
 # Numbers keep the spelling that the client gave them.
 _decode = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 

@@ -1,12 +1,12 @@
 """Offers tools to the model in the forms that vLLM takes."""
 
-from collections.abc import Iterator
-
 import msgspec
 
 from coda.gateway.adapt.conversation import Conversation, Json, kind_of, objects_in
 from coda.gateway.request.protocols import Protocol
 
+_DEFAULT_NAMESPACE = "functions"
+"""A call that names no namespace means this one, so its tools can be taken out of it."""
 # vLLM accepts these types. Of those that a server would run, it shows the model none.
 _ACCEPTED = {
     Protocol.COMPLETIONS: ("", "function"),
@@ -47,14 +47,22 @@ _SCHEMALESS = {
 }
 
 
-def describe_grammars(conversation: Conversation) -> bool:
-    """Make a tool with a grammar a free-form one, whose description quotes the grammar."""
+def show_custom(conversation: Conversation) -> bool:
+    """vLLM refuses a custom tool that has a grammar, and hides one that is in a namespace."""
     has_changed = False
-    for tool in _all_tools(conversation):
-        if kind_of(tool) == "custom" and kind_of(tool.get("format")) == "grammar":
-            tool["description"] = _description(tool)
-            del tool["format"]
-            has_changed = True
+    for holder in (conversation.request, *conversation.messages):
+        for namespace in list(objects_in(holder.get("tools"))):
+            if kind_of(namespace) == "namespace" and namespace.get("name") == _DEFAULT_NAMESPACE:
+                members = list(objects_in(namespace.get("tools")))
+                if custom := [tool for tool in members if kind_of(tool) == "custom"]:
+                    namespace["tools"] = [tool for tool in members if kind_of(tool) != "custom"]
+                    holder["tools"] += custom
+                    has_changed = True
+        for tool in objects_in(holder.get("tools")):
+            if kind_of(tool) == "custom" and kind_of(tool.get("format")) == "grammar":
+                tool["description"] = _description(tool)
+                del tool["format"]
+                has_changed = True
     return has_changed
 
 
@@ -88,13 +96,6 @@ def replace_refused(conversation: Conversation) -> bool:
     if 0 < len(usable) < len(tools):
         request["tools"], has_changed = usable, True
     return has_changed
-
-
-def _all_tools(conversation: Conversation) -> Iterator[Json]:
-    for holder in (conversation.request, *conversation.messages):
-        for tool in objects_in(holder.get("tools")):
-            yield tool
-            yield from objects_in(tool.get("tools"))
 
 
 def _description(tool: Json) -> str:

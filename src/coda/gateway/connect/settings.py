@@ -141,7 +141,13 @@ def _opencode(server: Server) -> str:
         "options": options,
         "models": {server.model: {"limit": limit}},
     }
-    return json.dumps({"model": f"coda/{server.model}", "provider": {"coda": provider}}, indent=2)
+    settings = {
+        "model": f"coda/{server.model}",
+        "provider": {"coda": provider},
+        # A denied sub-agent is left out of a tool's description, and the tools open the prompt.
+        "agent": {"plan": {"permission": {"task": {"general": "ask"}}}},
+    }
+    return json.dumps(settings, indent=2)
 
 
 def _qwen(server: Server) -> str:
@@ -202,7 +208,13 @@ GUIDES = {
         caveat="Its auto mode needs a check by Anthropic's server, so use another permission mode.",
     ),
     Client.CODEX: Guide("Codex", _codex, "Put this at the top of ~/.codex/config.toml."),
-    Client.OPENCODE: Guide("OpenCode", _opencode, "Save this as opencode.json in your project."),
+    Client.OPENCODE: Guide(
+        "OpenCode",
+        _opencode,
+        "Save this as opencode.json in your project.",
+        caveat="To keep the cache, plan mode then asks you before it starts the general sub-agent, "
+        "instead of refusing to.",
+    ),
     Client.QWEN: Guide("Qwen Code", _qwen, "Save this as ~/.qwen/settings.json, or merge it in."),
     Client.CLINE: Guide(
         "Cline",
