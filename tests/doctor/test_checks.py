@@ -8,7 +8,10 @@ from math import inf, nan
 import pytest
 
 from coda.doctor import outputs
+from coda.doctor.comparison import Comparison
 from coda.doctor.outputs import Step, difference
+from coda.doctor.report import Findings
+from coda.wire import TemplateVerdict
 from testkit.servers import CODA
 
 FLIP_WHAT_IS_READ_FROM_DISK = """
@@ -47,6 +50,15 @@ def test_the_prompts_fit_alone_and_overfill_together(max_tokens):
     lengths = list(map(len, outputs.prompts(max_tokens)))
     assert max(lengths) == lengths[0] <= max_tokens - outputs.OUTPUT_TOKENS
     assert 3 * max(lengths) < sum(lengths) < 60_000 and max(lengths) > 5 * min(lengths)
+
+
+@pytest.mark.parametrize(("keeps", "result"), [(True, "ok"), (False, "warning"), (None, "skipped")])
+def test_the_chat_template_is_reported_and_never_fails_the_run(keeps, result):
+    findings = Findings(lambda check: None)
+    Comparison(None, findings, is_invariant=False)._judge_template(TemplateVerdict(keeps, "Why."))
+    [check] = findings.report.checks
+    assert (check.name, check.result, check.detail) == ("chat template", result, "Why.")
+    assert findings.report.ok
 
 
 @pytest.mark.live

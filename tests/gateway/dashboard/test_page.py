@@ -358,3 +358,35 @@ async def test_connect_page_shows_the_settings_once_the_key_is_right(page):
         await sign_in(page, "right-key")
         await expect(page.locator("main b")).to_have_text(MARKUP)
         await expect(page.locator("pre").first).to_contain_text(f"ANTHROPIC_BASE_URL={rig.url}")
+
+
+async def test_lost_prefixes_show_by_cause_user_and_client_with_their_remedies(page, tmp_path):
+    async def script(seen):
+        report(seen, {"prefill": 4000}, prompt_tokens=60_000)
+        return await seen.answer()
+
+    worker = coda_worker()
+    worker.script = script
+    async with keyed([worker], tmp_path) as rig:
+        for key, agent, systems in ((ANN, "codex", "aa"), (MALLORY, "claude-cli", "abc")):
+            for system in systems:
+                headers = {"x-api-key": key, "User-Agent": agent}
+                await rig.round(CHAT, conversation(CHAT, system=system), "s", headers)
+                await worker.published()
+        await page.goto(rig.url + "/dashboard")
+        await sign_in(page, ADMIN)
+        await expect(page.locator("#prefixes-summary")).to_have_text(
+            "Of 5 requests, 3 had to compute 45,000 tokens again, which took about 12 s. "
+            "75% of prompt tokens were cached."
+        )
+        causes = page.locator("#loss-causes tbody tr")
+        await expect(causes).to_contain_text(["Keep the time", "Enlarge --dram"])
+        await expect(causes.first.locator(".number")).to_have_text(["2", "30,000", "8 s"])
+        await expect(page.locator("#loss-users .name")).to_have_text([MARKUP, "Ann"])
+        await expect(page.locator("#loss-clients tbody tr")).to_contain_text(
+            ["claude-code75%230,0008 ssystem", "codex"]
+        )
+        await page.get_by_role("button", name="Sign out").click()
+        await sign_in(page, ANN)
+        await expect(page.locator("#loss-users .name")).to_have_text(["Ann"])
+        await expect(causes).to_have_count(1)

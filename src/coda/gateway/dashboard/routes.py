@@ -14,7 +14,7 @@ from aiohttp import web
 
 from coda import wire
 from coda.gateway.config import GatewayConfig
-from coda.gateway.dashboard import health, views
+from coda.gateway.dashboard import health, prefixes, views
 from coda.gateway.dashboard.trends import Json, Trends
 from coda.gateway.history import figures
 from coda.gateway.history.figures import Span
@@ -51,6 +51,7 @@ class Dashboard:
         yield "GET", f"{PATH}/", _drop_slash, Access.PUBLIC
         yield "GET", f"{PATH}/state", self.state, Access.USER
         yield "GET", f"{PATH}/request", self.request, Access.USER
+        yield "GET", f"{PATH}/prefixes", self.lost_prefixes, Access.USER
         for method in ("POST", "DELETE"):
             yield method, DRAIN_PATH, self.drain, Access.ADMIN
 
@@ -150,6 +151,14 @@ class Dashboard:
         for record in await self._history.search(user_id, lambda search: search.by_row(row)):
             return _json(views.request(record))
         raise ApiError(404, "The history does not have this request, or no longer has it.")
+
+    async def lost_prefixes(self, request: web.BaseRequest, caller: Caller) -> web.Response:
+        since, until = (
+            whole_number(request.query, n, None, MAX_TIME_S) for n in ("since", "until")
+        )
+        user_id = visible_to(caller, self._config.has_keys)
+        await self._history.catch_up()
+        return _json(await self._history.read(lambda db: prefixes.read(db, since, until, user_id)))
 
     async def drain(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         """POST drains the worker, and DELETE puts it back."""

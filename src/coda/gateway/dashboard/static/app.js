@@ -5,6 +5,7 @@ import { $, el, fill } from "./dom.js";
 import { clock } from "./format.js";
 import { drawList } from "./list.js";
 import { followState, setDraining } from "./notices.js";
+import { refreshPrefixes } from "./prefixes.js";
 import { openRequest, refreshRequest } from "./request.js";
 import { drawSpan, listenToSpan } from "./span.js";
 import { drawTimeline } from "./timeline.js";
@@ -70,6 +71,7 @@ function draw(state) {
   drawWorkers(state, drain);
   drawList(state, openRequest);
   drawTimeline(state, openRequest);
+  refreshPrefixes(state);
   refreshRequest();
 }
 
