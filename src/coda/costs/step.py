@@ -39,6 +39,8 @@ class AttentionCosts:
     reach: int | None
     serial_factor: float
     """The GPU's processors for each head: how much longer a row takes if a head gets only one."""
+    shared_tokens: int = 0
+    """The prefix that all decoding requests share, if the kernel reads it only once a step."""
 
     def reached(self, lengths: Sequence[int]) -> Sequence[int]:
         reach = self.reach
@@ -49,6 +51,8 @@ class AttentionCosts:
         lengths = self.reached(lengths)
         tokens = sum(lengths)
         pairs = tokens + sum(map(mul, lengths, drafts))
+        if self.shared_tokens and self.reach is None:
+            tokens -= (len(lengths) - 1) * min(self.shared_tokens, *lengths)
         return len(lengths) * self.row_ms + hypot(tokens * self.read_ms, pairs * self.pair_ms)
 
     def prefill_ms(self, new: int, context: int) -> float:
@@ -109,9 +113,12 @@ class StepCosts:
         is_uniform = not prefills and (not num_drafts or min(drafts) == max(drafts))
         return time_ms if is_uniform else max(time_ms, self.host_ms)
 
-    def with_balanced_kernel(self) -> "StepCosts":
-        """Coda's kernel is credited with the stock kernel's speed on equal lengths, and no more."""
-        return replace(self, fa2_decodes=False)
+    def with_balanced_kernel(self, shared_tokens: int = 0) -> "StepCosts":
+        """Coda's kernel is credited with the stock kernel's speed on equal lengths, and with
+        reading the prefix that the requests share only once.
+        """
+        attention = tuple(replace(layers, shared_tokens=shared_tokens) for layers in self.attention)
+        return replace(self, fa2_decodes=False, attention=attention)
 
     def with_tuned_backend(self) -> "StepCosts":
         """FlashInfer in the place of FlashAttention 2, with that same credit."""

@@ -14,6 +14,7 @@ from coda.bench.workload import Agent, Load, Step, Workload
 from coda.costs.setup import Setup
 from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.drafter import Drafter
+from coda.engine.virtual.skipping import Skipping
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import Timing
@@ -61,18 +62,21 @@ class Simulation:
         *,
         num_hosts: int = 1,
         front_end: FrontEndCosts = CHAT,
-        skip: bool = True,
+        skip: Skipping = Skipping.LAZY,
     ) -> None:
         capacity = setup.capacity
         self.workload = Workload(sessions, setups.fitted(load, setup))
         self.clock, self.rounds = Clock(), list[Round]()
         per_host = setups.workers_per_host(num_workers, num_hosts)
         drafter = Drafter.of(setup, policy, load.tokens_per_step)
+        shared = self.workload.system_tokens
         self.workers: list[Worker] = []
         for number in range(num_hosts):
             host = Host(self.clock, VirtualDisk(capacity.disk_bytes * per_host))
             for _ in range(per_host):
-                engine = VirtualWorker(setup, policy, host, drafter=drafter, skip=skip)
+                engine = VirtualWorker(
+                    setup, policy, host, drafter=drafter, shared_tokens=shared, skip=skip
+                )
                 front = FrontEnd(self.clock, front_end, is_fast=policy.fast_tokenizer)
                 self.workers.append(Worker(engine, front, f"host-{number}"))
         self._placement = Placement(self.workers, Router(policy.routing))

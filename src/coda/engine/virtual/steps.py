@@ -16,7 +16,9 @@ SUFFIX_MS = 0.1
 
 
 def attention_plan(setup: Setup, policy: Policy) -> Attention:
-    """What `auto` comes to. Coda's kernel beats only FlashAttention 2, and ties with FlashInfer."""
+    """What `auto` comes to. Until Coda's kernel has been timed on a card, it is taken to beat only
+    FlashAttention 2. `--attention balanced` gives it its full credit.
+    """
     if policy.attention is not Attention.AUTO:
         return policy.attention
     if setup.steps is not None:
@@ -29,7 +31,8 @@ class StepTimer:
     decode: DraftingCosts
     """These steps as a profile would hold them, for the policies to decide by."""
 
-    def __init__(self, setup: Setup, policy: Policy) -> None:
+    def __init__(self, setup: Setup, policy: Policy, shared_tokens: int = 0) -> None:
+        """`shared_tokens` is the length of the system prompt, which every request begins with."""
         plan = attention_plan(setup, policy)
         self._costs: StepCosts | ProfiledSteps
         self._head: StepCosts | None = None
@@ -41,10 +44,10 @@ class StepTimer:
                 self.decode = replace(self.decode, mixed_penalty=0.0)
             self._costs = ProfiledSteps(self.decode, setup.state.prefill)
         else:
-            self._costs = _with_kernel(setup.steps, plan, policy)
+            self._costs = _with_kernel(setup.steps, plan, policy, shared_tokens)
             self.decode = self._costs.decode()
             if setup.mtp and setup.drafts_by_mtp(policy):
-                self._head = _with_kernel(setup.mtp.steps, plan, policy)
+                self._head = _with_kernel(setup.mtp.steps, plan, policy, shared_tokens)
                 self.decode = replace(self.decode, drafter=self._head.decode())
             else:
                 self._drafting_ms = SUFFIX_MS
@@ -81,8 +84,8 @@ class StepTimer:
         return launch_ms(lengths) - split_ms
 
 
-def _with_kernel(costs: StepCosts, plan: Attention, policy: Policy) -> StepCosts:
+def _with_kernel(costs: StepCosts, plan: Attention, policy: Policy, shared: int) -> StepCosts:
     if plan is Attention.BALANCED:
-        return costs.with_balanced_kernel()
+        return costs.with_balanced_kernel(shared)
     is_tuned = policy.tuned_backend and plan is Attention.WHOLE
     return costs.with_tuned_backend() if is_tuned else costs
