@@ -38,15 +38,15 @@ def test_an_slo_that_one_agent_misses_gives_no_capacity(tmp_path):
     printed = coda(
         "plan", *arguments(tmp_path), "--slo-tbt-ms=1", "--slo-ttft=2", "--report", report
     )
-    assert printed.startswith("Capacity, simulated: 0 agents")
+    assert printed.startswith("Capacity, simulated: 0 developers, 0 agents")
     assert "Even one agent misses the SLO" in printed
     command = (
         "coda serve 'my model' --policy=coda --slo-ttft=2.0 --slo-ttft-ms-per-1k=62.5 "
         "--slo-tbt-ms=1.0 --dram=4MiB --disk=kv-cache --disk-size=8MiB"
     )
-    assert printed.splitlines()[-1] == command
+    assert command in printed.splitlines()[:7]
     page = read_page(report)
-    assert command in page.text and len(page.plots) == 4
+    assert command in page.text and len(page.plots) == 2 and "Tau" not in printed
 
 
 def test_a_window_in_which_nothing_ends_is_refused(tmp_path):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coda.settings import PRESETS
-from coda.sim import plan
 from coda.sim.batch import Case, simulate
 from coda.sim.capacity import RESOLUTION, largest
+from coda.sim.planning import tau
 from tests.sim.small import SESSIONS, SETUP, load
 
 
@@ -35,10 +35,10 @@ def test_another_tau_is_advised_only_for_a_clear_gain(slo_tps, longest_wait_s, a
     case = Case(load(agents, duration_s=10), SETUP, PRESETS["paper"])
     own = replace(simulate(SESSIONS, case), slo_tps=100, longest_wait_s=50)
     other = replace(own, slo_tps=slo_tps, longest_wait_s=longest_wait_s)
-    assert plan._better_tau(SESSIONS, case, [plan.Tau(500, other), plan.Tau(5000, own)]) == advice
+    assert tau.better(SESSIONS, case, [tau.Tau(500, other), tau.Tau(5000, own)], simulate) == advice
 
 
 def test_the_sweep_runs_each_tau_under_overload():
-    sweep = plan._sweep(SESSIONS, Case(load(8, duration_s=15), SETUP, PRESETS["paper"]))
-    assert {tau.result.load.agents for tau in sweep} == {10}
+    sweep = tau.sweep(SESSIONS, Case(load(8, duration_s=15), SETUP, PRESETS["paper"]), simulate)
+    assert {each.result.load.agents for each in sweep} == {10}
     assert sweep[0].result.ttft_s != sweep[-1].result.ttft_s

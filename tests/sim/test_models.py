@@ -82,8 +82,7 @@ def test_fp8_kv_takes_half_the_memory(model):
 
 
 def test_quantized_weights_are_read_at_their_size(model):
-    _, started = model("experts")._start(1)
-    [experts] = started.shard.experts
+    [experts] = model("experts").shape().experts
     assert (experts.count, experts.num_experts, experts.precision) == (4, 16, Precision.FP8)
 
 

@@ -105,15 +105,15 @@ class Workload:
     def __init__(self, sessions: Sequence[Session], load: Load) -> None:
         self.load = load
         self.system_tokens = round(SYSTEM_PREFIX_TOKENS * load.scale)
-        self._scripts = [steps for session in sessions if (steps := _script(session, load))]
-        self.num_rounds = sum(map(len, self._scripts))
+        self.scripts = [steps for session in sessions if (steps := _script(session, load))]
+        self.num_rounds = sum(map(len, self.scripts))
         self.num_left_out = sum(map(len, sessions)) - self.num_rounds
-        if not self._scripts:
+        if not self.scripts:
             raise UserError(
                 f"No round fits in a context of {load.max_context or MAX_CONTEXT_TOKENS:,} tokens. "
                 f"Shrink them with {fitting_flags(sessions, load)}."
             )
-        kept_tokens = sum(s.prompt_tokens + s.output_tokens for x in self._scripts for s in x)
+        kept_tokens = sum(s.prompt_tokens + s.output_tokens for x in self.scripts for s in x)
         all_tokens = sum(sum(_scaled(r, load)) for session in sessions for r in session)
         self.token_share_left_out = 1 - kept_tokens / all_tokens
         self.knows_tasks = any(r.tools is not None or r.trigger for s in sessions for r in s)
@@ -130,7 +130,7 @@ class Workload:
             load.end_s if load.rate else 0,
         ]
         digest = hashlib.sha256(np.array(drawn, float).tobytes())
-        for steps in self._scripts:
+        for steps in self.scripts:
             rows = [(s.prompt_tokens, s.output_tokens, s.gap_s, s.task) for s in steps]
             digest.update(np.array(rows, float).tobytes())
         return digest.hexdigest()[:16]
@@ -148,11 +148,11 @@ class Workload:
 
     def _draw(self, number: int) -> Replay:
         """Pick from shuffled orders, so that no session repeats before all have been played."""
-        cycle, position = divmod(number, len(self._scripts))
+        cycle, position = divmod(number, len(self.scripts))
         if cycle not in self._orders:
             rng = np.random.default_rng([self.load.seed, 0, cycle])
-            self._orders[cycle] = rng.permutation(len(self._scripts))
-        steps = self._scripts[self._orders[cycle][position]]
+            self._orders[cycle] = rng.permutation(len(self.scripts))
+        steps = self.scripts[self._orders[cycle][position]]
         if number >= _FIRST_BACKGROUND_REPLAY:
             steps = [replace(step, service_class=BACKGROUND) for step in steps]
         return Replay(number, steps)
@@ -163,8 +163,8 @@ class Workload:
         Sessions last for hours, so a run that began empty would offer far less than `rate`.
         """
         rng = np.random.default_rng([self.load.seed, 1])
-        sessions_per_s = rate * len(self._scripts) / self.num_rounds
-        idle_s = sum(step.gap_s for steps in self._scripts for step in steps) / len(self._scripts)
+        sessions_per_s = rate * len(self.scripts) / self.num_rounds
+        idle_s = sum(step.gap_s for steps in self.scripts for step in steps) / len(self.scripts)
         if sessions_per_s * (self.load.end_s + idle_s) > MAX_SESSIONS:
             raise UserError(
                 f"This load would start over {MAX_SESSIONS:,} sessions. "
@@ -173,9 +173,9 @@ class Workload:
         count = rng.poisson(sessions_per_s * self.load.end_s)
         starts = np.sort(rng.uniform(0, self.load.end_s, count)).tolist()
         arrivals = [(start_s, self._draw(i).steps) for i, start_s in enumerate(starts)]
-        for steps in self._scripts:
+        for steps in self.scripts:
             gap_ends_s = np.cumsum([step.gap_s for step in steps])
-            count = rng.poisson(sessions_per_s / len(self._scripts) * gap_ends_s[-1])
+            count = rng.poisson(sessions_per_s / len(self.scripts) * gap_ends_s[-1])
             for age_s in rng.uniform(0, gap_ends_s[-1], count):
                 last_played = int(np.searchsorted(gap_ends_s, age_s))
                 arrivals.append((float(gap_ends_s[last_played] - age_s), steps[last_played + 1 :]))

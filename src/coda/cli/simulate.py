@@ -1,6 +1,7 @@
 """`coda simulate`, and the flags that it shares with `coda plan`."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,10 +12,14 @@ from coda.cli import load as flags
 from coda.cli.engine_flags import SloFlags, Switches
 from coda.cli.groups import with_groups
 from coda.cli.hardware import HardwareFlags
-from coda.settings import DEFAULT_PRESET, PRESETS, Routing, parse_size
+from coda.settings import DEFAULT_PRESET, PRESETS, Policy, Routing, parse_size
 
 if TYPE_CHECKING:
+    from coda.bench.workload import Load
+    from coda.costs.setup import Setup
     from coda.sim.batch import Case
+
+WARMUP_S, DURATION_S = 600.0, 1800.0
 
 ReportPath = Annotated[
     Path | None, Option("--report", metavar="FILE", help="Also write an HTML page of plots.")
@@ -45,18 +50,32 @@ class CaseFlags(HardwareFlags):
         float | None,
         Option(help="What suffix drafts give, from `coda trace stats --drafts`. Default: 2.4."),
     ] = None
-    warmup: flags.Warmup = 600.0
-    duration: flags.Duration = 1800.0
+    warmup: Annotated[
+        float | None, Option(help=f"Seconds to run before measuring. Default: {WARMUP_S:g}.")
+    ] = None
+    duration: Annotated[
+        float | None, Option(help=f"Seconds to measure. Default: {DURATION_S:g}.")
+    ] = None
     routing: Annotated[Routing | None, Option(help="Which worker gets a request.")] = None
 
     def cases(
         self, switches: Switches, aim: SloFlags, agents: int | None, rate: float | None = None
     ) -> "dict[str, Case]":
         """One case for each preset, by name. Each policy aims at the SLO that judges it."""
+        divisions = self.divisions(switches, aim, self.tensor_sizes(), agents, rate)
+        return {name: next(cases) for name, cases in divisions.items()}
+
+    def divisions(
+        self,
+        switches: Switches,
+        aim: SloFlags,
+        sizes: list[int],
+        agents: int | None,
+        rate: float | None = None,
+    ) -> "dict[str, Iterator[Case]]":
+        """By preset, a case for each of those tensor-parallel sizes at which vLLM would start."""
         from coda.bench.metrics import check_slo
         from coda.bench.workload import Load
-        from coda.sim import setups
-        from coda.sim.batch import Case
 
         names = (
             name.strip() for given in self.policy or [DEFAULT_PRESET] for name in given.split(",")
@@ -75,17 +94,22 @@ class CaseFlags(HardwareFlags):
             max_gap_s=self.max_gap,
             max_context=self.max_context,
             tokens_per_step=self.tokens_per_step,
-            warmup_s=self.warmup,
-            duration_s=self.duration,
+            warmup_s=WARMUP_S if self.warmup is None else self.warmup,
+            duration_s=DURATION_S if self.duration is None else self.duration,
         )
-        sizes = [None if size is None else parse_size(size) for size in (self.dram, self.disk_size)]
-        cases = {}
-        for name, policy in policies.items():
-            setup = next(self.setups(policy, self.tensor_sizes()))
-            count, hosts = self.num_workers(setup), self.num_hosts()
-            setup = setups.with_tiers(setup, setups.workers_per_host(count, hosts), *sizes)
-            cases[name] = Case(load, setup, policy, count, slo, hosts)
-        return cases
+        return {name: self._cases(load, policy, sizes) for name, policy in policies.items()}
+
+    def _cases(self, load: "Load", policy: Policy, sizes: list[int]) -> "Iterator[Case]":
+        return (self.case(load, setup, policy) for setup in self.setups(policy, sizes))
+
+    def case(self, load: "Load", setup: "Setup", policy: Policy) -> "Case":
+        from coda.sim import setups
+        from coda.sim.batch import Case
+
+        tiers = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
+        count, hosts = self.num_workers(setup), self.num_hosts()
+        setup = setups.with_tiers(setup, setups.workers_per_host(count, hosts), *tiers)
+        return Case(load, setup, policy, count, policy.slo, hosts)
 
 
 @with_groups
@@ -114,7 +138,8 @@ def simulate(
     cases = given.cases(switches, aim, agents, rate)
     check_destination(report)
     sessions = flags.read_sessions(trace)
-    show_progress(f"Simulating {given.warmup + given.duration:,.0f} s under {', '.join(cases)}")
+    end_s = next(iter(cases.values())).load.end_s
+    show_progress(f"Simulating {end_s:,.0f} s under {', '.join(cases)}")
     seeded = [
         replace(case, load=replace(case.load, seed=case.load.seed + offset))
         for case in cases.values()

@@ -40,7 +40,7 @@ def step_costs(
         token_ms += operators.rates("recurrent prefill").compute_ms(flops)
     return StepCosts(
         tokens=Curve.fit((n, _pass_ms(shard, operators, num_gpus, n)) for n in _SIZES),
-        positions=Curve.fit((n, _sampling_ms(shard, operators, num_gpus, n)) for n in _SIZES),
+        positions=Curve.fit((n, _positions_ms(shard, operators, num_gpus, n)) for n in _SIZES),
         prefill_token_ms=token_ms,
         attention=tuple(_attention(layers, operators) for layers in shard.attention),
         host_ms=HOST_LAYER_MS * shard.num_layers,
@@ -54,14 +54,17 @@ def linear_ms(layer: Linear, operators: Operators, num_tokens: float) -> float:
     return layer.count * rates.ms(work.linear_work(layer, num_tokens))
 
 
-def unmeasured_ms(shard: ModelShape, gpu: Gpu, num_tokens: float) -> float:
-    """The small kernels of all layers."""
+def small_kernels_ms(shard: ModelShape, gpu: Gpu, num_tokens: float) -> float:
     moved_bytes = 2 * ACTIVATION_PASSES * shard.hidden_size * num_tokens
     return shard.num_layers * (LAYER_MS + _plain(gpu).read_ms(moved_bytes))
 
 
+def sampling_ms(vocab_size: int, gpu: Gpu, num_positions: float) -> float:
+    return STEP_MS + _plain(gpu).read_ms(LOGIT_BYTES * vocab_size * num_positions)
+
+
 def _pass_ms(shard: ModelShape, operators: Operators, num_gpus: int, num_tokens: float) -> float:
-    time_ms = unmeasured_ms(shard, operators.gpu, num_tokens)
+    time_ms = small_kernels_ms(shard, operators.gpu, num_tokens)
     time_ms += sum(linear_ms(layer, operators, num_tokens) for layer in shard.linears)
     for experts in shard.experts:
         rates = operators.rates("experts", experts.precision)
@@ -74,10 +77,9 @@ def _pass_ms(shard: ModelShape, operators: Operators, num_gpus: int, num_tokens:
     return time_ms
 
 
-def _sampling_ms(shard: ModelShape, operators: Operators, num_gpus: int, count: float) -> float:
-    logits = shard.vocab_size * num_gpus * count
-    time_ms = STEP_MS + linear_ms(shard.output_head, operators, count)
-    time_ms += _plain(operators.gpu).read_ms(LOGIT_BYTES * logits)
+def _positions_ms(shard: ModelShape, operators: Operators, num_gpus: int, count: float) -> float:
+    time_ms = linear_ms(shard.output_head, operators, count)
+    time_ms += sampling_ms(shard.vocab_size * num_gpus, operators.gpu, count)
     if shard.num_recurrent_layers:
         states = work.recurrent_decode_work(shard.state_bytes, count)
         time_ms += shard.num_recurrent_layers * operators.rates("recurrent decode").ms(states)

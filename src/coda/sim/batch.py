@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from coda.bench.metrics import Result
 from coda.bench.workload import Load
@@ -20,6 +20,9 @@ from coda.errors import UserError
 from coda.settings import Policy, Slo
 from coda.sim import DEFAULT_SETUP, setups
 from coda.traces.model import Session
+
+if TYPE_CHECKING:
+    from coda.sim.run import Simulation
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -42,9 +45,13 @@ class Case:
 
 
 def simulate(sessions: Sequence[Session], case: Case) -> Result:
+    return described(simulation(sessions, case).run(case.slo), case)
+
+
+def simulation(sessions: Sequence[Session], case: Case) -> "Simulation":
     from coda.sim.run import Simulation
 
-    simulation = Simulation(
+    return Simulation(
         sessions,
         case.load,
         case.setup,
@@ -52,8 +59,11 @@ def simulate(sessions: Sequence[Session], case: Case) -> Result:
         case.num_workers,
         num_hosts=case.num_hosts,
     )
+
+
+def described(result: Result, case: Case) -> Result:
     return replace(
-        simulation.run(case.slo),
+        result,
         model=setups.describe(case.setup, case.num_workers, case.num_hosts),
         notes=setups.caveats(case.setup, case.policy),
     )

@@ -10,6 +10,8 @@ from coda.errors import UserError
 from coda.sim.batch import Case, simulate
 from coda.traces.model import Session
 
+Run = Callable[[Sequence[Session], Case], Result]
+
 TARGET = 0.9
 """The share of requests that must meet the SLO."""
 RESOLUTION = 0.05
@@ -28,20 +30,30 @@ class Capacity:
         return next(run for run in self.runs if run.load.agents == max(self.agents, 1))
 
 
-def largest(holds: Callable[[int], bool], guess: int, most: int) -> int:
+def largest(
+    holds: Callable[[int], bool],
+    guess: int,
+    most: int,
+    resolution: float = RESOLUTION,
+    *,
+    known_to_hold: int = 0,
+) -> int:
     """A count that holds, next to one that fails: found by growing steps, then by bisection."""
-    low, high, count, step = 0, most + 1, min(max(guess, 1), most), RESOLUTION
-    while True:
-        low, high = (count, high) if holds(count) else (low, count)
-        if high - low <= max(1, RESOLUTION * low):
-            return low
-        if high > most:
-            count = min(most, max(low + 1, int(low * (1 + step))))
-        elif not low:
-            count = min(high - 1, ceil(high / (1 + step)))
+    low, high, step = known_to_hold, most + 1, resolution
+    count, held, failed = min(max(guess, low + 1), most), False, False
+    while high - low > max(1, resolution * low):
+        if holds(count):
+            low, held = count, True
+        else:
+            high, failed = count, True
+        if not failed:
+            count = int(low * (1 + step))
+        elif not held:
+            count = ceil(high / (1 + step))
         else:
             count = (low + high) // 2
-        step = min(1.0, step * 4)
+        count, step = min(max(count, low + 1), high - 1), min(1.0, step * 3)
+    return low
 
 
 def with_agents(case: Case, agents: int) -> Case:
@@ -54,13 +66,15 @@ def meets_target(result: Result) -> bool:
     return result.slo_attainment >= TARGET
 
 
-def find_capacity(sessions: Sequence[Session], case: Case) -> Capacity:
+def find_capacity(
+    sessions: Sequence[Session], case: Case, run: Run = simulate, resolution: float = RESOLUTION
+) -> Capacity:
     """The case's number of agents is the first guess."""
     runs: dict[int, Result] = {}
 
     def holds(agents: int) -> bool:
-        runs[agents] = simulate(sessions, with_agents(case, agents))
+        runs[agents] = run(sessions, with_agents(case, agents))
         return meets_target(runs[agents])
 
-    agents = largest(holds, case.load.agents or 1, MAX_AGENTS)
+    agents = largest(holds, case.load.agents or 1, MAX_AGENTS, resolution)
     return Capacity(agents, [runs[count] for count in sorted(runs)])

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from coda.costs.gpu import Gpu
+from coda.costs.model import ModelShape
 from coda.costs.setup import Capacity, Setup
 from coda.engine.start.models import check_exists
 from coda.engine.virtual.dry_start import Refused, Start, Started, starter
@@ -70,6 +71,10 @@ class Model:
             + f" with {self.kv_cache_dtype} KV" * is_fp8
         )
         return replace(deployment.setup(name, capacity, flags), layout=started.layout)
+
+    def shape(self) -> ModelShape:
+        """As vLLM builds it for one GPU."""
+        return self._start(1)[1].shard
 
     def setups(self, sizes: Sequence[int], policy: Policy) -> Iterator[Setup]:
         """For each of these tensor-parallel sizes that starts. It is an error if none does."""

@@ -83,9 +83,10 @@ class Simulation:
         self._block_size, self._request_ids = capacity.block_size, count()
         self._num_steps = 0  # In the window. A step counts once for each request that it served.
 
-    def run(self, slo: Slo) -> Result:
+    def run(self, slo: Slo, agents: Sequence[Agent] | None = None) -> Result:
+        """`agents` replace the workload's own."""
         started, load = time.perf_counter(), self.workload.load
-        for number, agent in enumerate(self.workload.agents()):
+        for number, agent in enumerate(agents or self.workload.agents()):
             self.clock.at(agent.start_s * 1e3, partial(self._send, number, self._script(agent)))
         if len(self.workers) > 1:
             for worker in self.workers:
