@@ -31,7 +31,7 @@ MEDIAN_BATCH = [67_000] * 5
 
 BANDWIDTH_SHARE = 0.45
 """Of the datasheet's memory bandwidth, what a step achieves. The one fitted constant: to the
-paper's baselines' time between tokens, as docs/paper.md shows. It is frozen."""
+paper's baselines' time between tokens, as docs/step-times.md shows. It is frozen."""
 FLOPS_SHARE = 0.5
 """Assumed. The paper's median recompute, 8.8 s, is then a context of about 46,000 tokens."""
 LAYER_MS = 0.1

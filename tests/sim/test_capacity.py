@@ -16,7 +16,7 @@ def test_the_search_finds_the_limit_from_any_guess(limit, guess):
     tried = []
     found = largest(lambda count: tried.append(count) or count <= limit, guess, most=10_000)
     assert 0 <= min(limit, 10_000) - found < max(1, RESOLUTION * found)
-    assert len(set(tried)) == len(tried) <= 22
+    assert len(set(tried)) == len(tried) <= 24
     assert all(1 <= count <= 10_000 for count in tried)
 
 

@@ -91,6 +91,11 @@ def test_a_models_own_head_drafts_and_takes_memory(model):
     plain, drafting = (model("latent").setup(1, policy) for policy in (Policy(), mtp))
     assert plain.mtp is None and drafting.mtp.kv_bytes_per_token == 576 * 2
     assert drafting.layout.token_bytes == plain.layout.token_bytes * 5 / 4
+    given = load(2, scale=0.1, warmup_s=0, duration_s=2, max_gap_s=0.2)
+    for kind in ("latent", "hybrid"):
+        policy = replace(PRESETS["coda"], speculation=Speculation.MTP)
+        setup = setups.with_tiers(model(kind).setup(1, policy), 1, 1 << 30, 0)
+        assert simulate(SESSIONS, Case(given, setup, policy)).tokens_per_step > 2
     with pytest.raises(UserError, match="--speculation mtp cannot work"):
         model("dense").setup(1, mtp)
 

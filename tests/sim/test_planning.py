@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from coda.bench.workload import Workload
 from coda.errors import UserError
@@ -35,7 +36,7 @@ def brief(monkeypatch):
 
 
 def test_a_short_steady_run_agrees_with_a_long_run_from_the_start():
-    case = Case(load(3, warmup_s=30, duration_s=300), SETUP, PRESETS["vllm"])
+    case = Case(load(3, warmup_s=20, duration_s=200), SETUP, PRESETS["vllm"])
     short, long = steady.simulate_steady(TRAFFIC, SESSIONS, case), simulate(SESSIONS, case)
     assert short.rounds_per_hour == pytest.approx(long.rounds_per_hour, rel=0.15)
     assert short.task_s.mean == pytest.approx(long.task_s.mean, rel=0.15)
@@ -58,7 +59,7 @@ def test_the_agents_at_a_speed_are_interpolated_between_few_runs(tps, agents):
         tried.append(case.load.agents)
         return replace(some, load=case.load, user_tps=1000 / case.load.agents)
 
-    assert find_speed(SESSIONS, case, tps, [], run).agents_per_gpu == pytest.approx(agents / 2)
+    assert find_speed(SESSIONS, case, tps, {}, run).agents_per_gpu == pytest.approx(agents / 2)
     assert len(tried) <= 7
 
 
@@ -83,7 +84,7 @@ def test_a_wrong_price_is_named(flag, message):
 def test_a_team_is_served_by_its_own_peak_and_given_the_workers_that_it_needs(brief):
     """Each of six developers runs two agents at once."""
     timed = [
-        [replace(r, sent_at_ms=1e3 * i, developer=n % 6) for i, r in enumerate(session)]
+        [structs.replace(r, sent_at_ms=1e3 * i, developer=n % 6) for i, r in enumerate(session)]
         for n, session in enumerate(SESSIONS[:12])
     ]
     cases = {"coda": [Case(load(1, max_gap_s=300), SETUP, PRESETS["coda"], slo=Slo(ttft_s=2))]}

@@ -134,9 +134,9 @@ def test_workers_divide_the_hosts_tiers():
     assert setups.with_tiers(A100, 4, 0, None).capacity.disk_bytes == 0
 
 
-def test_a_profile_with_drafts_says_that_the_simulator_accepts_none():
+def test_a_profile_with_drafts_says_that_its_steps_include_them():
     plain = profiles.read(Path(__file__).parents[1] / "costs/profile-v1.json")
     drafting = replace(plain, configuration=plain.configuration | {"speculation": "ngram"})
     for profile in (plain, drafting):
         notes = setups.caveats(setups.from_profile(profile, "name"), PRESETS["coda"])
-        assert (setups.NO_DRAFTS in notes) == (profile is drafting)
+        assert (setups.TIMED_WITH_DRAFTS in notes) == (profile is drafting)

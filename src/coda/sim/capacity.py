@@ -52,7 +52,7 @@ def largest(
             count = ceil(high / (1 + step))
         else:
             count = (low + high) // 2
-        count, step = min(max(count, low + 1), high - 1), min(1.0, step * 3)
+        count, step = min(max(count, low + 1), high - 1), min(1.0, step * 2)
     return low
 
 

@@ -11,10 +11,12 @@ from pathlib import Path
 from coda.costs.gpu import Gpu
 from coda.costs.model import ModelShape
 from coda.costs.setup import Capacity, Setup
+from coda.engine.start.drafters import LAYERS_PER_HEAD_DRAFT
 from coda.engine.start.models import check_exists
 from coda.engine.virtual.dry_start import Refused, Start, Started, starter
 from coda.errors import UserError
-from coda.settings import DraftOptions, Policy, Speculation, format_size
+from coda.policy.drafts import HEAD_DRAFTS, head_drafts
+from coda.settings import Policy, Speculation, format_size
 from coda.sim import GPUS_PER_HOST
 from coda.sim.batch import import_engine
 from coda.sim.estimates import BLOCK_SIZE, DISK_BYTES_PER_GPU, DRAM_BYTES_PER_GPU, Deployment
@@ -22,8 +24,6 @@ from coda.sim.estimates import BLOCK_SIZE, DISK_BYTES_PER_GPU, DRAM_BYTES_PER_GP
 MAX_CONFIG_BYTES = 16 << 20
 _OTHER_FILES = "hf_quant_config.json", "preprocessor_config.json", "processor_config.json"
 """What vLLM may read beside a `config.json`."""
-HEAD_DRAFTS = 3
-MIN_LAYERS_FOR_HEAD = 24
 
 
 class DoesNotStart(UserError):
@@ -111,10 +111,9 @@ class Model:
     def _with_drafter(self, start: Start, plain: Started, policy: Policy) -> tuple[Start, Started]:
         """As `coda serve` chooses: the model's MTP head if vLLM can run one, or else suffixes."""
         most, asked = policy.drafts.max_drafts, policy.speculation
-        is_deep = plain.shard.num_layers >= MIN_LAYERS_FOR_HEAD
+        is_deep = plain.shard.num_layers >= LAYERS_PER_HEAD_DRAFT * HEAD_DRAFTS
         if asked is Speculation.MTP or (asked is Speculation.AUTO and is_deep):
-            count = HEAD_DRAFTS if most == DraftOptions().max_drafts else most
-            head = replace(start, drafter="mtp", num_drafts=count)
+            head = replace(start, drafter="mtp", num_drafts=head_drafts(policy.drafts))
             if isinstance(answer := starter(self.gpu).start(head), Started):
                 return head, answer
             if asked is Speculation.MTP:

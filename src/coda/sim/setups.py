@@ -18,9 +18,9 @@ from coda.sim.estimates import DEPLOYMENTS
 
 MAX_BLOCKS = 1 << 22
 """In one worker's GPU or DRAM. Each is an object in vLLM's managers."""
-NO_DRAFTS = (
-    "The profile's steps verify drafts, but a simulated step gives each request one token. "
-    "The real engine decodes faster, by the mean number of tokens that it accepts in a step."
+TIMED_WITH_DRAFTS = (
+    "The profile's steps were timed with drafts, so each simulated step costs that much, however "
+    "many drafts it verifies."
 )
 
 
@@ -121,7 +121,7 @@ def caveats(setup: Setup, policy: Policy) -> list[str]:
             f"The profile timed no {tier} tier: {curve.sizes[0] / 1e9:g} GB/s is assumed."
             for tier, size, curve, default in tiers
             if size and curve == default
-        ] + [NO_DRAFTS] * setup.speculates
+        ] + [TIMED_WITH_DRAFTS] * setup.speculates
     notes, plan = [*setup.notes], attention_plan(setup, policy)
     if not setup.decode.mixed_penalty:  # Every kernel but FlashAttention 2 divides work evenly.
         return notes

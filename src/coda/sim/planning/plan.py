@@ -16,7 +16,6 @@ from coda.sim.planning import prices, tau
 from coda.sim.planning.answer import Needed, Option, Plan
 from coda.sim.planning.prices import Prices
 from coda.sim.planning.search import Found, Progress, Search
-from coda.sim.planning.speeds import SPEEDS_TPS
 from coda.traces.model import Session, task_numbers
 from coda.traces.team import Team, describe_team
 
@@ -72,15 +71,15 @@ class _Planner:
         best = bests[preset]
 
         changed = self._changes(best)
-        jobs: dict[Any, Callable[[], Any]] = {
+        jobs: dict[str, Callable[[], Any]] = {"speeds": partial(self._search.speeds, best)}
+        jobs |= {
             label: partial(self._search.capacity, case, best)
             for label, case in changed.items()
             if self._may_differ(best, case)
         }
-        jobs |= {tps: partial(self._search.speed, best, tps) for tps in SPEEDS_TPS}
         if workers := self._workers_needed(best):
             jobs["needed"] = partial(self._search.under, best, self._peak / workers)
-        self._progress.begin("Trying speeds, tiers and KV types", 0.9, 3 * len(jobs))
+        self._progress.begin("Trying speeds, tiers and KV types", 0.95, 3 * len(jobs) + 1)
         answers = dict(zip(jobs, self._search.together([*jobs.values()]), strict=True))
         upgrades = [
             self._option(label, preset, answers[label])
@@ -104,7 +103,7 @@ class _Planner:
             agents=best.agents,
             gpus=best.num_gpus,
             task_s=result.task_s,
-            speeds=[answers[tps] for tps in SPEEDS_TPS],
+            speeds=answers["speeds"],
             team=self._own_team,
             needed=needed or None,
             cost=self._cost(best, workers),

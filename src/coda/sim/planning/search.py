@@ -12,15 +12,14 @@ from coda.costs.curve import Curve
 from coda.sim import capacity
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.capacity import Capacity, with_agents
-from coda.sim.planning import speeds
-from coda.sim.planning.speeds import Speed
+from coda.sim.planning.speeds import SPEEDS_TPS, Speed, find_speed
 from coda.sim.planning.steady import simulate_steady
 from coda.sim.planning.traffic import Forecast, Traffic
 from coda.traces.model import Session
 
 T = TypeVar("T")
 
-STEADY_RESOLUTION = 0.1
+STEADY_RESOLUTION = 0.125
 """Short runs are too noisy to resolve more."""
 MAX_ROUNDS = 60_000
 """A short run draws on about this many of a trace's rounds, in whole sessions."""
@@ -103,9 +102,14 @@ class Search:
         first = _at(unit, round(guess * unit.num_workers))
         return Found(case, unit, capacity.find_capacity(self.sessions, first, self.run, resolution))
 
-    def speed(self, found: Found, tps: int) -> Speed:
-        first = _at(found.unit, self.forecast(found.case).agents_at(tps))
-        return speeds.find_speed(self.sessions, first, tps, found.capacity.runs, self.run)
+    def speeds(self, found: Found) -> list[Speed]:
+        """One after another, so that each search uses the others' runs."""
+        runs, forecast = (
+            {r.load.agents or 0: r for r in found.capacity.runs},
+            self.forecast(found.case),
+        )
+        guesses = ((tps, _at(found.unit, forecast.agents_at(tps))) for tps in SPEEDS_TPS)
+        return [find_speed(self.sessions, case, tps, runs, self.run) for tps, case in guesses]
 
     def under(self, found: Found, agents_per_worker: float) -> Result:
         return self.run(self.sessions, _at(found.unit, agents_per_worker * found.unit.num_workers))

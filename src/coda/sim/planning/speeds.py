@@ -25,10 +25,9 @@ class Speed:
 
 
 def find_speed(
-    sessions: Sequence[Session], case: Case, tps: int, known: Sequence[Result], run: Run
+    sessions: Sequence[Session], case: Case, tps: int, runs: dict[int, Result], run: Run
 ) -> Speed:
-    """The case's number of agents is the first guess. `known` are runs of it under other loads."""
-    runs = {result.load.agents or 0: result for result in known}
+    """The case's number of agents is the first guess. `runs`, by agents, are used and added to."""
 
     def reached(agents: int) -> float:
         if agents not in runs:
