@@ -178,6 +178,8 @@ async def test_user_reaches_only_their_models_by_any_name(tmp_path):
             await (await rig.client.get(rig.url + "/v1/models", headers=ann)).text()
         )
         assert [card["id"] for card in listing["data"]] == ["small", "tiny", "mini"]
+        page = await rig.client.get(rig.url + "/connect", headers=ann | {"Accept": "text/html"})
+        assert "tiny" in await page.text() and "large" not in await page.text()
 
 
 def test_forwarded_user_is_believed_only_from_a_proxy_and_gains_nothing_beyond_its_key(tmp_path):

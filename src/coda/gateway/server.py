@@ -7,6 +7,7 @@ import resource
 import socket
 import time
 from collections.abc import AsyncIterator, Coroutine
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -30,7 +31,7 @@ from coda.gateway.reporting import metrics
 from coda.gateway.reporting.logs import RoundLog
 from coda.gateway.reporting.recorder import Recorder, recording
 from coda.gateway.reporting.scores import Scores
-from coda.gateway.request.access import Access, Handler, Users, check_key
+from coda.gateway.request.access import Access, Caller, Handler, Users, check_key
 from coda.gateway.request.body import Body
 from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import (
@@ -102,6 +103,10 @@ class Gateway:
         """Add a route. The handler may raise `ApiError`."""
         self._mounted.setdefault(path, {})[method] = handler, access
 
+    def cards_for(self, caller: Caller) -> list[dict[str, Any]]:
+        """The entries of `/v1/models` for the models that this user may call."""
+        return [card for card in self.models.cards() if self.seats.allows(caller, card["id"])]
+
     async def wait_ready(self, num_workers: int = 1) -> None:
         while sum(worker.is_healthy for worker in self.workers) < num_workers:
             await asyncio.sleep(_POLL_S)
@@ -152,9 +157,9 @@ class Gateway:
             raise ApiError(426, "WebSockets are not supported. Use plain HTTP.")
         if request.method != endpoint.method:
             raise ApiError(405, f"This route takes {endpoint.method}.")
-        if endpoint.name == "models" and (cards := self.models.cards()):
+        if endpoint.name == "models" and self.models.cards():
             self._check_ready()
-            cards = [c for c in cards if self.seats.allows(seat.caller, c["id"])]
+            cards = self.cards_for(seat.caller)
             listing = msgspec.json.encode({"object": "list", "data": cards})
             return web.Response(body=listing, content_type="application/json")
         body = Body(self._bodies, self.config.limits.max_body_bytes)
@@ -268,7 +273,7 @@ async def serve(config: GatewayConfig, sock: socket.socket | None = None) -> Asy
         gateway.seats.budgets.resume(await history.usage_today())
         for route in (*dashboard.routes(), *HistoryRoutes(history, config.has_keys).routes()):
             gateway.mount(*route)
-        for route in Connect(config, gateway.models).routes():
+        for route in Connect(config, gateway.cards_for).routes():
             gateway.mount(*route)
         server = web.Server(
             gateway.handle,

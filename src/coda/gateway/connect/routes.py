@@ -2,11 +2,11 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from html import escape
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from aiohttp import web
@@ -17,7 +17,6 @@ from coda.gateway.connect.settings import GUIDES, HOST, Client, Server, server_o
 from coda.gateway.net.pages import HEADERS, send_file
 from coda.gateway.request.access import ANYONE, Access, Caller, Handler
 from coda.gateway.request.protocols import ApiError
-from coda.gateway.workers.catalog import Catalog
 from coda.wire import API_KEY_VARIABLE
 
 PATH = "/connect"
@@ -36,8 +35,10 @@ class _Section(NamedTuple):
 class Connect:
     """The models' names need a key, as in `/v1/models`. Without one, only commands are shown."""
 
-    def __init__(self, config: GatewayConfig, catalog: Catalog) -> None:
-        self._config, self._catalog = config, catalog
+    def __init__(
+        self, config: GatewayConfig, cards_for: Callable[[Caller], list[dict[str, Any]]]
+    ) -> None:
+        self._config, self._cards_for = config, cards_for
         self._page = (_STATIC / "page.html").read_text()
 
     def routes(self) -> Iterator[tuple[str, str, Handler, Access]]:
@@ -51,7 +52,7 @@ class Connect:
     async def _settings(
         self, client: Client, request: web.BaseRequest, caller: Caller
     ) -> web.Response:
-        guide, server = GUIDES[client], self._server(request)
+        guide, server = GUIDES[client], self._server(request, caller)
         text = f"{guide.write(server)}\n"
         if (warning := guide.warning(server)) and guide.is_shell:
             text += f"echo {shlex.quote(warning)} >&2\n"
@@ -59,14 +60,14 @@ class Connect:
 
     async def _overview(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         is_locked = self._config.has_keys and caller is ANYONE
-        server = None if is_locked else self._server(request)
+        server = None if is_locked else self._server(request, caller)
         sections = [self._section(client, request, server) for client in Client]
         if "text/html" not in request.headers.get("Accept", ""):
             paragraphs = (f"# {s.title}\n\n" + "\n\n".join(filter(None, s[1:])) for s in sections)
             return web.Response(text="\n\n".join(paragraphs) + "\n", headers=HEADERS)
         page = self._page.format(
             key_form="" if is_locked else "hidden",
-            models=self._models_html(server) if server else "",
+            models=self._models_html(server, caller) if server else "",
             sections="".join(map(_section_html, sections)),
         )
         return web.Response(text=page, content_type="text/html", headers=HEADERS)
@@ -86,10 +87,10 @@ class Connect:
             guide.write(server) if server else "",
         )
 
-    def _models_html(self, server: Server) -> str:
+    def _models_html(self, server: Server, caller: Caller) -> str:
         links = [
             f'<a href="?{urlencode({"model": card["id"]})}">{escape(card["id"])}</a>'
-            for card in self._catalog.cards()
+            for card in self._cards_for(caller)
             if card["id"] != server.model
         ]
         return (
@@ -97,10 +98,10 @@ class Connect:
             f"{server.context_tokens:,} tokens.{' Also served: ' * bool(links)}{', '.join(links)}"
         )
 
-    def _server(self, request: web.BaseRequest) -> Server:
+    def _server(self, request: web.BaseRequest, caller: Caller) -> Server:
         url, model = self._url(request), request.query.get("model")
-        if not (cards := self._catalog.cards()):
-            raise ApiError(503, "No worker has listed its model yet. Retry shortly.")
+        if not (cards := self._cards_for(caller)):
+            raise ApiError(503, "No worker has listed a model that you may use. Retry shortly.")
         try:
             return server_of(url, cards, model, self._config.has_keys)
         except UserError as error:
@@ -121,6 +122,6 @@ def _section_html(section: _Section) -> str:
     return (
         f"<section><h2>{title}</h2><p>{advice}</p>"
         + (f'<p class="warning">{warning}</p>' if warning else "")
-        + (f'<pre tabindex="0">{settings}</pre>' if settings else "")
-        + f'<p>From a terminal:</p><pre tabindex="0">{command}</pre></section>'
+        + (f"<pre>{settings}</pre>" if settings else "")
+        + f"<p>From a terminal:</p><pre>{command}</pre></section>"
     )
