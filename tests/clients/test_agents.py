@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from coda.traces.read import read_trace
 from coda.wire import Residency
 from tests.clients.agents import AGENTS, COMMANDS, KEY, LAST_WORDS, next_turn, run_agent, shell_call
 from tests.gateway.answers import Turn
@@ -37,6 +38,29 @@ async def test_agent_finishes_a_task_on_one_worker(agent, programs, tmp_path):
         *[(session, tools)] * len(COMMANDS),
         (session, tools if agent == "mini" else []),
     ]
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])
+async def test_an_agents_own_log_reads_as_the_requests_that_it_sent(agent, programs, tmp_path):
+    sent = []
+
+    async def play_the_model(seen):
+        turn = next_turn(agent, seen)
+        turn.prompt_tokens = 1000 + 100 * len(sent)
+        if seen.json.get("tools"):
+            sent.append((turn.prompt_tokens, tuple(name for name, _ in turn.tools)))
+        return await seen.answer(turn)
+
+    async with rig_of([MockWorker({}, play_the_model)], api_keys=[KEY]) as rig:
+        await run_agent(agent, programs, rig.url, tmp_path)
+    logs = {
+        "claude": ".claude/projects",
+        "codex": ".codex/sessions",
+        "opencode": ".local/share/opencode",
+    }
+    [session] = read_trace([tmp_path / "home" / logs[agent]]).sessions
+    assert [(round_.input_tokens, round_.tool_names) for round_ in session] == sent
+    assert [r.trigger for r in session] == ["user_message", *["tool_result"] * len(COMMANDS)]
 
 
 async def test_aider_edits_a_file(programs, tmp_path):

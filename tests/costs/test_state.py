@@ -15,6 +15,11 @@ def test_fitting_takes_medians_and_leaves_no_falling_segment():
     assert Curve.fit(samples) == Curve((1, 4, 8), (3, 8, 20))
 
 
+def test_noise_in_a_flat_curve_does_not_make_small_sizes_free():
+    curve = Curve.fit([(1, 10.3), (2, 10.9), (4, 10.1), (8, 9.8), (16, 10.6)])
+    assert curve(1) == pytest.approx(9.8, rel=1e-3)
+
+
 @pytest.mark.parametrize("times", [(), (1,), (2, 1), (0, 1), (1, float("nan")), (1, float("inf"))])
 def test_a_curve_that_does_not_rise_is_refused(times):
     with pytest.raises(ValueError, match="curve"):

@@ -9,10 +9,12 @@ from coda.costs import gpu as gpus
 from coda.costs.model import Precision
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
-from coda.settings import PRESETS, Policy, Speculation
+from coda.settings import PRESETS, Policy, Slo, Speculation
 from coda.sim import setups
 from coda.sim.batch import Case, simulate
 from coda.sim.models import Model
+from coda.sim.run import Simulation
+from coda.traces.model import Round
 from testkit.command import coda
 from tests.sim import configs
 from tests.sim.small import SESSIONS, load
@@ -54,6 +56,16 @@ def test_each_kind_of_model_runs_with_the_kv_that_vllm_plans(
     result = simulate(SESSIONS, Case(given, setup, PRESETS["paper"]))
     assert result.requests > 10 and result.reuse["gpu"] > 0.5
     assert "NVIDIA measured them on h100" in result.notes[0]
+
+
+@pytest.mark.parametrize(("kind", "keeps_output"), [("dense", True), ("hybrid", False)])
+def test_a_hybrid_model_computes_the_last_rounds_output_again(model, kind, keeps_output):
+    setup = setups.with_tiers(model(kind).setup(1, Policy()), 1, 1 << 30, 0)
+    session = [Round(8000, 3000, (), 10), Round(11_100, 1, (), 60_000), Round(1, 1)]
+    simulation = Simulation([session], load(1, scale=1, duration_s=30), setup, Policy())
+    simulation.run(Slo())
+    cached_tokens = simulation.rounds[1].record.cached_tokens
+    assert 10_900 < cached_tokens <= 11_000 if keeps_output else 6000 < cached_tokens <= 8000
 
 
 def test_sparse_and_windowed_layers_spare_long_contexts(model):

@@ -14,13 +14,14 @@ from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
 from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
-from coda.sim.front_end import CHAT, NUM_THREADS, FrontEndCosts
+from coda.sim.front_end import MEASURED, NUM_THREADS, FrontEndCosts
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
 from testkit.command import coda
 from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments, load
 
 EXACT_AND_NONE = Skipping.EXACT, Skipping.NONE
+STOCK_FRONT_MS = MEASURED.python_ms + MEASURED.hashing_ms + MEASURED.tokenizing_ms
 
 
 def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=Skipping.LAZY):
@@ -81,29 +82,32 @@ def test_a_lone_agent_takes_the_times_of_the_setup():
     def ms(start_s, end_s):
         return pytest.approx((end_s - start_s) * 1e3)
 
-    assert NETWORK_MS + 200 * CHAT.ms_per_token + STATE.prefill.tokens(200) == ms(
+    assert NETWORK_MS + 200 * STOCK_FRONT_MS + STATE.prefill.tokens(200) == ms(
         first.sent_s, first.first_token_s
     )
     assert sum(20 + 0.01 * n for n in range(201, 210)) == ms(first.first_token_s, first.ended_s)
     assert ms(first.ended_s, second.sent_s) == 3000
     assert second.cached_tokens == 192
     prefill_ms = STATE.prefill.with_context(58, 192)
-    assert NETWORK_MS + 250 * CHAT.ms_per_token + prefill_ms == ms(
-        second.sent_s, second.first_token_s
-    )
+    assert NETWORK_MS + 250 * STOCK_FRONT_MS + prefill_ms == ms(second.sent_s, second.first_token_s)
 
 
-@pytest.mark.parametrize(("is_fast", "front_s"), [(False, 2.1), (True, 0.6)])
-def test_requests_queue_for_the_front_ends_threads_in_every_round(is_fast, front_s):
+@pytest.mark.parametrize(
+    ("preset", "ready_s"),
+    [
+        ("vllm", [2.3, 2.6, 2.9, 3.2, 4.3]),
+        ("vllm-tuned", [0.3, 0.6, 0.9, 1.2, 1.5]),
+        ("coda", [0.2, 0.4, 0.6, 0.8, 1.0]),
+    ],
+)
+def test_requests_take_turns_in_the_front_end_and_tokenize_four_at_once(preset, ready_s):
     assert NUM_THREADS == DEFAULT_RENDERER_NUM_WORKERS
-    given, costs = load(NUM_THREADS + 1, scale=1, duration_s=1), FrontEndCosts(100, 20, 5)
-    policy = replace(PRESETS["vllm"], fast_tokenizer=is_fast)
-    simulation = Simulation([[Round(100, 1, (), 0)] * 9], given, SETUP, policy, front_end=costs)
+    given, costs = load(5, scale=1, duration_s=1), FrontEndCosts(2, 1, 20)
+    session = [Round(100, 1, (), 9000), Round(100, 1)]
+    simulation = Simulation([session], given, SETUP, PRESETS[preset], front_end=costs)
     simulation.run(Slo())
-    *together, last, repeated = (r.record.ttft_s(6) for r in simulation.rounds[: NUM_THREADS + 2])
-    assert all(front_s < ttft_s < front_s + 0.2 for ttft_s in together)
-    assert 2 * front_s < last < 2 * front_s + 0.2
-    assert repeated > front_s
+    waits_s = [round_.record.ttft_s(6) for round_ in simulation.rounds]
+    assert waits_s == pytest.approx([at_s + 0.05 for at_s in ready_s], abs=0.05)
 
 
 def test_a_session_that_moves_finds_its_kv_only_on_the_same_host():

@@ -24,7 +24,11 @@ class Curve:
 
     @classmethod
     def fit(cls, samples: Iterable[tuple[float, float]]) -> "Curve":
-        """Join each size's median time. A point that noise put above a later one is dropped."""
+        """Join each size's median time. A point that noise put above a later one is dropped.
+
+        The smallest size is lowered instead. Without it the curve would run down to the origin,
+        and a step of one request would take an eighth of the time of a step of eight.
+        """
         times: dict[float, list[float]] = {}
         for size, time_ms in samples:
             times.setdefault(size, []).append(time_ms)
@@ -34,6 +38,8 @@ class Curve:
             while points and points[-1][1] >= time_ms:
                 points.pop()
             points.append((size, time_ms))
+        if points and (smallest := min(times)) < points[0][0]:
+            points.insert(0, (smallest, points[0][1] * (1 - 1e-6)))
         return cls(tuple(size for size, _ in points), tuple(time_ms for _, time_ms in points))
 
     def __call__(self, size: float) -> float:

@@ -3,8 +3,10 @@
 import heapq
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.clock import Clock, Link
+from coda.settings import Policy
 
 NUM_THREADS = 4
 """vLLM's default `--renderer-num-workers`. A test fails if that changes."""
@@ -12,27 +14,40 @@ NUM_THREADS = 4
 
 @dataclass(frozen=True, slots=True)
 class FrontEndCosts:
-    """One thread's time for a request. The whole prompt is worked on again in every round."""
+    """Milliseconds for each token of a prompt. Every round pays for its whole prompt again."""
 
-    ms_per_request: float
-    ms_per_token: float
-    fast_ms_per_token: float
-    """Under `Policy.fast_tokenizer`."""
+    python_ms: float
+    """Parsing, the chat template and the fast tokenizer's work on a context that it has seen."""
+    hashing_ms: float
+    """What `Policy.reuse_hashes` saves."""
+    tokenizing_ms: float
+    """What `Policy.fast_tokenizer` saves."""
 
 
-CHAT = FrontEndCosts(ms_per_request=0.0, ms_per_token=325 / 100_000, fast_ms_per_token=38 / 100_000)
-"""Rendering a chat template and tokenizing it. docs/simulator.md says how it was measured."""
+# The means over the three APIs of the warm rounds in docs/front-end.md, of 110,000 tokens each.
+_STOCK_MS, _FAST_TOKENIZER_MS, _REUSED_HASHES_MS = (ms / 110_000 for ms in (461, 83, 66))
+MEASURED = FrontEndCosts(
+    python_ms=_REUSED_HASHES_MS,
+    hashing_ms=_FAST_TOKENIZER_MS - _REUSED_HASHES_MS,
+    tokenizing_ms=_STOCK_MS - _FAST_TOKENIZER_MS,
+)
 
 
 class FrontEnd:
-    def __init__(self, clock: Clock, costs: FrontEndCosts, *, is_fast: bool) -> None:
-        self._clock, self._ms_per_request = clock, costs.ms_per_request
-        self._ms_per_token = costs.fast_ms_per_token if is_fast else costs.ms_per_token
-        self._free_at_ms = [0.0] * NUM_THREADS
+    """Python's work goes one request at a time. Only the tokenizer runs on all threads at once."""
 
-    def prepare(self, prompt_tokens: int, on_done: Callable[[], object]) -> None:
-        """Requests take the first free thread, in the order in which they arrive."""
-        start_ms = max(self._free_at_ms[0], self._clock.now_ms)
-        done_ms = start_ms + self._ms_per_request + self._ms_per_token * prompt_tokens
-        heapq.heapreplace(self._free_at_ms, done_ms)
+    def __init__(self, clock: Clock, costs: FrontEndCosts, policy: Policy) -> None:
+        self._clock, self._interpreter = clock, Link(clock)
+        self._python_ms = costs.python_ms + (0 if policy.reuse_hashes else costs.hashing_ms)
+        self._tokenizing_ms = 0 if policy.fast_tokenizer else costs.tokenizing_ms
+        self._threads_free_at_ms = [0.0] * NUM_THREADS
+
+    def prepare(self, num_tokens: int, on_done: Callable[[], object]) -> None:
+        tokenize = partial(self._tokenize, num_tokens, on_done)
+        self._interpreter.carry(self._python_ms * num_tokens, tokenize)
+
+    def _tokenize(self, num_tokens: int, on_done: Callable[[], object]) -> None:
+        start_ms = max(self._threads_free_at_ms[0], self._clock.now_ms)
+        done_ms = start_ms + self._tokenizing_ms * num_tokens
+        heapq.heapreplace(self._threads_free_at_ms, done_ms)
         self._clock.at(done_ms, on_done)

@@ -23,7 +23,7 @@ from coda.policy.routing import Decision, Router
 from coda.settings import Policy, Slo
 from coda.sim import setups
 from coda.sim.conversation import Conversation
-from coda.sim.front_end import CHAT, FrontEnd, FrontEndCosts
+from coda.sim.front_end import MEASURED, FrontEnd, FrontEndCosts
 from coda.traces.model import Session
 from coda.wire import Snapshot, session_id
 
@@ -61,7 +61,7 @@ class Simulation:
         num_workers: int = 1,
         *,
         num_hosts: int = 1,
-        front_end: FrontEndCosts = CHAT,
+        front_end: FrontEndCosts = MEASURED,
         skip: Skipping = Skipping.LAZY,
     ) -> None:
         capacity = setup.capacity
@@ -77,7 +77,7 @@ class Simulation:
                 engine = VirtualWorker(
                     setup, policy, host, drafter=drafter, shared_tokens=shared, skip=skip
                 )
-                front = FrontEnd(self.clock, front_end, is_fast=policy.fast_tokenizer)
+                front = FrontEnd(self.clock, front_end, policy)
                 self.workers.append(Worker(engine, front, f"host-{number}"))
         self._placement = Placement(self.workers, Router(policy.routing))
         self._block_size, self._request_ids = capacity.block_size, count()
@@ -128,6 +128,7 @@ class Simulation:
         )
         assert ticket is not None
         engine = ticket.decision.worker.engine
+        worker_session = session_id(session, "", step.service_class)
 
         def on_token(num_tokens: int) -> None:
             now_s = clock.now_ms / 1e3
@@ -140,12 +141,12 @@ class Simulation:
             conversation.block_hashes = job.block_hashes
             self._placement.finish(ticket, prompt_tokens=step.prompt_tokens)
             if step.tools is not None:
-                clock.after(NETWORK_MS, partial(engine.end_round, session, step.tools))
+                clock.after(NETWORK_MS, partial(engine.end_round, worker_session, step.tools))
             clock.after(step.gap_s * 1e3, partial(self._send, agent, script))
 
         job = Job(
             request_id=f"{next(self._request_ids):09}",
-            session=session_id(session, "", step.service_class),
+            session=worker_session,
             prompt_tokens=step.prompt_tokens,
             output_tokens=step.output_tokens,
             block_hashes=conversation.block_hashes,
