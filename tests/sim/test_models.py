@@ -58,14 +58,14 @@ def test_each_kind_of_model_runs_with_the_kv_that_vllm_plans(
     assert "NVIDIA measured them on h100" in result.notes[0]
 
 
-@pytest.mark.parametrize(("kind", "keeps_output"), [("dense", True), ("hybrid", False)])
-def test_a_hybrid_model_computes_the_last_rounds_output_again(model, kind, keeps_output):
+@pytest.mark.parametrize(("kind", "cached_tokens"), [("dense", 8192), ("hybrid", 7680)])
+def test_a_hybrid_model_computes_the_last_rounds_output_again(model, kind, cached_tokens):
+    """Its state is kept only where a block of 768 ends, and this output reaches no such end."""
     setup = setups.with_tiers(model(kind).setup(1, Policy()), 1, 1 << 30, 0)
-    session = [Round(8000, 3000, (), 10), Round(11_100, 1, (), 60_000), Round(1, 1)]
+    session = [Round(8000, 300, (), 10), Round(8400, 1, (), 60_000), Round(1, 1)]
     simulation = Simulation([session], load(1, scale=1, duration_s=30), setup, Policy())
     simulation.run(Slo())
-    cached_tokens = simulation.rounds[1].record.cached_tokens
-    assert 10_900 < cached_tokens <= 11_000 if keeps_output else 6000 < cached_tokens <= 8000
+    assert simulation.rounds[1].record.cached_tokens == cached_tokens
 
 
 def test_sparse_and_windowed_layers_spare_long_contexts(model):
