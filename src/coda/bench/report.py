@@ -54,8 +54,8 @@ DEFINITIONS = (
 def comparison(runs: Runs) -> Table:
     """Task times are those of the same tasks. The other rows are means over the runs."""
     standings = compare(runs).standings.values()
-    rows = [
-        ("Task time, mean, s", _LOWER, [s.task_s.mean for s in standings], 1.0),
+    rows: list[tuple[str, str, Sequence[float | None], float]] = [
+        ("Task time, mean, s", _LOWER, [s.task_s.mean for s in standings], 1),
         ("Task time, p50, s", _LOWER, [s.task_s.p50 for s in standings], 1),
         ("Task time, p95, s", _LOWER, [s.task_s.p95 for s in standings], 1),
         ("Rounds per hour", _HIGHER, [s.rounds_per_hour for s in standings], 1),

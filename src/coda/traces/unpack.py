@@ -17,7 +17,7 @@ _ZSTD_READ_BYTES = 1024
 """So many bytes unpack to at most 32 MiB, which bounds the memory that one read takes."""
 
 
-def open_unpacked(path: Path, stack: ExitStack) -> io.BufferedReader | gzip.GzipFile:
+def open_unpacked(path: Path, stack: ExitStack) -> "io.BufferedReader[Any] | gzip.GzipFile":
     file = stack.enter_context(path.open("rb"))
     if file.peek(2).startswith(b"\x1f\x8b"):
         return stack.enter_context(gzip.GzipFile(fileobj=file))
