@@ -19,7 +19,7 @@ CPU_SLOWDOWN = 8
 """Multiplies each stage's limit without a card, where there is no limit on the whole."""
 MAX_JOBS = 8
 MODELS = ("hybrid", "full")
-COMPILES_FOR_H100 = ("tests/kernels/test_gpu.py", "-k", "compiles and 90-")
+COMPILES_FOR_H100 = ("tests/kernels/test_gpu.py", "-k", "compiles and 90")
 """With the heads of both models."""
 PLANS = ("balanced", "whole", "cohorts")
 DRAFTING = ("balanced", "suffix")
@@ -54,6 +54,8 @@ def stages(folder: Path, *, has_gpu: bool) -> list[Stage]:
         stage("full-audit", 200, "equality:audit", "full", after=["full-stock"]),
         stage("hybrid-audit", 120, "equality:audit", "hybrid", "served", is_exclusive=True),
         stage("attention", 100, "kernel:benchmark", is_exclusive=True),
+        stage("verdict", 130, "kernel:start_up_check", is_exclusive=True),
+        stage("sweep", 90, "kernel:sweep_tunings", is_exclusive=True),
         stage("profile", 120, "replay:profile", is_exclusive=True),
         stage("replay", 180, "replay:replay", is_exclusive=True),
         stage("imports", 60, "rehearsal:imports", **rehearsal),

@@ -19,67 +19,21 @@ import torch
 
 sys.path[:0] = [str(Path(__file__).parents[2] / "src"), str(Path(__file__).parents[2])]
 
+from benchmarks.attention import drafts  # noqa: E402
+from benchmarks.attention.loads import MODELS, SYSTEM_PROMPT, draw_lengths, lengths_for  # noqa: E402
+from benchmarks.attention.racing import check, duel, race, ratio, roofline  # noqa: E402
 from benchmarks.attention.variants import (  # noqa: E402
     Batch,
     Pool,
     ceilings,
     planning_us,
     prefill_variants,
-    timer,
     variants,
 )
 
-# Prompt tokens at percentiles 1, 5, 10, ..., 95, 99 of 30,112 Claude Code and Codex rounds, from
-# the logs that Entire Inc. publishes with its repositories.
-PERCENTILES = [1, *range(5, 100, 5), 99]
-CONTEXTS = [
-    *(24_300, 38_000, 47_300, 55_200, 62_500, 69_600, 76_500, 83_100, 89_800, 97_400, 105_100),
-    *(112_200, 119_700, 128_100, 136_300, 145_600, 156_400, 180_800, 222_800, 329_300, 472_000),
-]
-SYSTEM_PROMPT = 15_000
-MODELS = {"qwen3-coder-30b": (32, 4, 128), "smollm2-135m": (9, 3, 64)}
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
-
-
-def draw_lengths(size, total, rng):
-    """One context from each of `size` equal slices of the trace, scaled to about `total` tokens."""
-    contexts = np.interp((np.arange(size) + rng.random(size)) * 100 / size, PERCENTILES, CONTEXTS)
-    scale = min(1.0, total / contexts.sum())
-    return (contexts * scale).astype(np.int32), scale
-
-
-def check(name, launch, batch):
-    batch.out.fill_(torch.nan)
-    launch()
-    expected = batch.expected
-    error = ((batch.out.double() - expected).abs().max() / expected.abs().max()).item()
-    if not error <= TOLERANCE[batch.out.dtype]:
-        raise SystemExit(f"{name} differs from the float64 reference by {error:.2g} of its range.")
-
-
-def race(launches, device, rounds):
-    """Each launch's seconds in each round. They take turns, so that drift falls on all alike."""
-    timers = {name: timer(launch, device) for name, launch in launches.items()}
-    times = {name: [] for name in timers}
-    rng = np.random.default_rng(0)
-    for _ in range(rounds):
-        for name in rng.permutation(list(timers)):
-            times[name].append(timers[name]())
-    return {name: np.array(seconds) for name, seconds in times.items()}
-
-
-def ratio(times, others):
-    return float(np.median(times / others))
-
-
-def duel(launches, first, second, device, rounds):
-    """The ratio of two launches' times. Back to back and often, it resolves a percent or two."""
-    times = race({name: launches[name] for name in (first, second)}, device, 4 * rounds)
-    return ratio(times[first], times[second])
-
 
 def measure(model, pool, size, rounds, rng, skipped):
-    lengths, scale = draw_lengths(size, pool.num_tokens - size * pool.geometry.block_size, rng)
+    lengths, scale = lengths_for(pool, size, rng)
     total = int(lengths.sum())
     equal = np.diff(np.arange(size + 1) * total // size).astype(np.int32)
     batches = {
@@ -96,16 +50,7 @@ def measure(model, pool, size, rounds, rng, skipped):
     launches |= {name: launch for name, (launch, _) in probes.items()}
     times = race({k: v for k, v in launches.items() if "shared" not in k}, pool.device, rounds)
 
-    # A shared machine's ceilings move by the second, so each round is held to its own: those of
-    # its fastest probe of each kind.
-    bandwidth, flops = (
-        np.max([work / times[name] for name, (_, work) in probes.items() if kind in name], axis=0)
-        for kind in ("read", "multiply")
-    )
-    floor = np.maximum(
-        total * pool.token_bytes / bandwidth,
-        total * 4 * pool.geometry.num_heads * pool.geometry.head_size / flops,
-    )
+    floor, bandwidth, flops = roofline(pool, lengths, 1, probes, times)
     result = {
         "model": model,
         "batch": size,
@@ -116,10 +61,9 @@ def measure(model, pool, size, rounds, rng, skipped):
         "roofline_share": ratio(floor, times["mixed balanced"]),
         "mixed_over_equal": duel(launches, "mixed balanced", "equal balanced", pool.device, rounds),
     }
-    if "shared balanced" in launches:
-        result["shared_prefix_speedup"] = duel(
-            launches, "shared unshared", "shared balanced", pool.device, rounds
-        )
+    result["shared_prefix_speedup"] = duel(
+        launches, "shared unshared", "shared balanced", pool.device, rounds
+    )
     for kind in ("mixed", "equal"):
         result[f"{kind}_ms"] = {
             name.removeprefix(f"{kind} "): float(np.median(seconds)) * 1e3
@@ -150,13 +94,18 @@ def benchmark(device, dtype, quick):
     if on_gpu:
         pool_bytes = min(4 << 30, torch.cuda.mem_get_info(device)[0] // 8)
     sizes, rounds = ((4, 64), 6) if quick else ((4, 8, 16, 32, 64), 11)
-    batches, prefills, skipped = [], [], {}
+    batches, with_drafts, prefills, skipped = [], [], [], {}
+    fp8 = {}
     for model, heads in MODELS.items():
         pool = Pool(heads, pool_bytes, dtype, device)
         for size in sizes:
             batches.append(measure(model, pool, size, rounds, rng, skipped))
             print(f"{model}, {size} requests: done", file=sys.stderr)
-        if not on_gpu:
+        for size in sizes if on_gpu else [16]:
+            with_drafts += drafts.measure(model, pool, size, rounds, rng, skipped)
+        if on_gpu:
+            fp8[model] = drafts.fp8_over_16_bits(pool, lengths_for(pool, 16, rng)[0], rounds, rng)
+        else:
             prefills.append(measure_prefill(model, pool, 2048 if quick else 8192, rounds, rng))
 
     def median(key):
@@ -174,6 +123,9 @@ def benchmark(device, dtype, quick):
         "gflop_s": median("gflop_s"),
         "planning_us": planning_us(contexts, SYSTEM_PROMPT, MODELS["qwen3-coder-30b"], device),
         "batches": batches,
+        "drafts": with_drafts,
+        "fp8_over_16_bits": fp8,
+        "goals": drafts.goals(with_drafts) if on_gpu else [],
         "prefills": prefills,
         "skipped": skipped,
         "wall_s": time.perf_counter() - started,
@@ -205,8 +157,8 @@ def show(report):
         f"\nBalanced: {report['roofline_share']:.0%} of the roofline; mixed lengths take "
         f"{report['mixed_over_equal']:.3f}x the time of equal ones."
     )
-    if speedup := report["shared_prefix_speedup"]:
-        print(f"Reading the shared system prompt once: {speedup:.3f}x as fast.")
+    print(f"Reading the shared system prompt once: {report['shared_prefix_speedup']:.3f}x as fast.")
+    drafts.show(report)
     for prefill in report["prefills"]:
         print(
             f"Prefill, {prefill['model']}: {prefill['balanced_gflop_s']:.0f} GFLOP/s, "

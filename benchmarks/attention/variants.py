@@ -2,17 +2,18 @@
 
 import functools
 import math
-import time
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks.attention.racing import timer
 from coda.costs.attention import NUM_CUT_FEATURES, Domain, DurationModel, GainModel
 from coda.kernels.geometry import Geometry
 from coda.policy.cohorts import CompatibilityAware
 
-BLOCK_SIZE = {"cpu": 128, "cuda": 16}  # vLLM's defaults
+BLOCK_SIZE = {"cpu": 128, "cuda": 64}  # vLLM's defaults
 
 
 @functools.cache
@@ -51,7 +52,7 @@ class Batch:
 
     def __init__(self, name, pool, lengths, rng, shared=0, query_len=1):
         self.name, self.pool, self.lengths, self.shared = name, pool, lengths, shared
-        geometry, device = pool.geometry, pool.device
+        geometry, device, self.query_len = pool.geometry, pool.device, query_len
         self.table = block_table(lengths, geometry.block_size, pool.num_blocks, shared, rng)
         self.starts = np.arange(len(lengths) + 1, dtype=np.int32) * query_len
         self.on_device = [
@@ -109,22 +110,22 @@ def block_table(lengths, block_size, num_blocks, shared, rng):
     return table
 
 
-def variants(batch, skipped):
+def variants(batch, skipped, with_baselines=True):
     """By name, a function that writes the batch's attention into `batch.out`."""
-    if batch.shared:
-        return {} if batch.query.is_cuda else _cpu(batch, ("unshared", "balanced"))
+    is_plain = with_baselines and not batch.shared
+    launches = {"pytorch": _pytorch(batch)} if is_plain else {}
     if not batch.query.is_cuda:
-        return {"pytorch": _pytorch(batch), **_cpu(batch, ("one split", "cohorts", "balanced"))}
-    launches = {"pytorch": _pytorch(batch), **_gpu(batch)}
-    for name, make in PEERS.items():
-        if name not in skipped:
-            try:
-                launch = make(batch)
-                launch()
-                launches[name] = launch
-            except Exception as error:  # a peer may be absent, or not built for this GPU
-                skipped[name] = f"{type(error).__name__}: {error}"[:200]
-    return launches
+        others = ["unshared"] if batch.shared else ["one split", "cohorts"] * is_plain
+        return launches | _cpu(batch, [*others, "balanced"])
+    from benchmarks.attention import gpu_variants
+    from coda.kernels.gpu.tuning import Card, Tuning
+
+    launches["balanced"] = gpu_variants.balanced(batch)
+    if not batch.shared:
+        return launches | gpu_variants.peers(batch, skipped)
+    tuning = Tuning.fitting(Card.of(batch.pool.device), batch.pool.geometry, batch.query_len, False)
+    never = replace(tuning, min_shared=1 << 22)
+    return launches | {"unshared": gpu_variants.balanced(batch, tuning=never)}
 
 
 def _pytorch(batch):
@@ -186,94 +187,6 @@ def prefill_variants(batch):
     return {"pytorch": pytorch, **_cpu(batch, ["balanced"])}
 
 
-def _gpu(batch):
-    from coda.kernels.gpu.attention import Decoder, Tuning, programs_per_head
-
-    pool, size = batch.pool, len(batch.lengths)
-    starts, lengths, table = batch.on_device
-    programs = programs_per_head(pool.geometry, pool.device, Tuning.default(pool.device))
-
-    def launcher(bounds, balanced):
-        """Unbalanced, it takes the split count that fills the device once, as FlashAttention 2."""
-        launches = []
-        for low, high in bounds:
-            fill = max(1, programs // (high - low))
-            decoder = Decoder(
-                pool.geometry, high - low, pool.device, splits=0 if balanced else fill
-            )
-            rows = (starts[low : high + 1], lengths[low:high], table[low:high])
-            launches.append((decoder, (batch.query, pool.cache, batch.out, *rows, batch.scale)))
-        return lambda: [decoder.run(*arguments) for decoder, arguments in launches]
-
-    return {
-        "one split": launcher([(0, size)], balanced=False),
-        "cohorts": launcher([(0, size // 2), (size // 2, size)], balanced=False),
-        "balanced": launcher([(0, size)], balanced=True),
-    }
-
-
-def _varlen_arguments(batch):
-    keys, values = batch.pool.cache.transpose(1, 2).chunk(2, dim=-1)
-    starts, lengths, table = batch.on_device
-    return {
-        **{"q": batch.query, "k": keys, "v": values, "out": batch.out, "block_table": table},
-        **{"cu_seqlens_q": starts, "max_seqlen_q": 1, "softmax_scale": batch.scale},
-        **{"seqused_k": lengths, "max_seqlen_k": int(batch.lengths.max()), "causal": True},
-    }
-
-
-def _vllm_triton(batch):
-    from vllm.v1.attention.ops.triton_unified_attention import unified_attention
-
-    geometry, segments = batch.pool.geometry, 16  # as its backend sets them
-    shape = (len(batch.lengths), geometry.num_heads, segments)
-    empty = functools.partial(torch.empty, dtype=torch.float32, device=batch.pool.device)
-    return functools.partial(
-        unified_attention,
-        **_varlen_arguments(batch),
-        **dict.fromkeys(["q_descale", "k_descale", "v_descale"]),
-        window_size=(-1, -1),
-        softcap=0,
-        seq_threshold_3D=128 // geometry.num_kv_heads,
-        num_par_softmax_segments=segments,
-        softmax_segm_output=empty(*shape, geometry.head_size),
-        softmax_segm_max=empty(shape),
-        softmax_segm_expsum=empty(shape),
-    )
-
-
-def _flash_attention(batch):
-    from vllm.v1.attention.backends.fa_utils import flash_attn_varlen_func, get_flash_attn_version
-
-    version = get_flash_attn_version(head_size=batch.pool.geometry.head_size)
-    return functools.partial(flash_attn_varlen_func, **_varlen_arguments(batch), fa_version=version)
-
-
-def _flashinfer(batch):
-    from flashinfer import BatchDecodeWithPagedKVCacheWrapper
-
-    pool, geometry = batch.pool, batch.pool.geometry
-    counts = -(-batch.lengths // geometry.block_size)
-    pages = (
-        np.cumsum([0, *counts]),
-        batch.table[np.arange(counts.max()) < counts[:, None]],
-        (batch.lengths - 1) % geometry.block_size + 1,
-    )
-    workspace = torch.zeros(256 << 20, dtype=torch.uint8, device=pool.device)
-    wrapper = BatchDecodeWithPagedKVCacheWrapper(workspace, "NHD", use_tensor_cores=True)
-    wrapper.plan(
-        *(torch.tensor(a, dtype=torch.int32, device=pool.device) for a in pages),
-        *(geometry.num_heads, geometry.num_kv_heads, geometry.head_size, geometry.block_size),
-        q_data_type=pool.dtype,
-        kv_data_type=pool.dtype,
-    )
-    cache = pool.cache.transpose(1, 2).chunk(2, dim=-1)
-    return functools.partial(wrapper.run, batch.query, cache, out=batch.out)
-
-
-PEERS = {"vllm triton": _vllm_triton, "flashattention": _flash_attention, "flashinfer": _flashinfer}
-
-
 def ceilings(pool):
     """By name, a launch that only reads or only multiplies, and its bytes or operations."""
     flat = (pool.cache.transpose(1, 2) if pool.cache.is_cuda else pool.cache).view(-1)
@@ -294,50 +207,26 @@ def ceilings(pool):
     return probes | cpu_probes(words)
 
 
-def timer(launch, device):
-    """A function that runs `launch` and returns its seconds. On a GPU it replays a CUDA graph."""
-    if device.type != "cuda":
-
-        def on_cpu():
-            start = time.perf_counter()
-            launch()
-            return time.perf_counter() - start
-
-        return on_cpu
-
-    launch()
-    graph, repeats = torch.cuda.CUDAGraph(), 4
-    with torch.cuda.graph(graph):
-        for _ in range(repeats):
-            launch()
-    graph.replay()
-
-    def on_gpu():
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / repeats
-
-    return on_gpu
-
-
 def planning_us(lengths, shared, heads, device):
-    """The mean host time to plan a step. The GPU kernel needs none: it divides the work itself."""
+    """The mean time to plan a step. The GPU kernel is planned on the device."""
     policy = CompatibilityAware(
         Domain((1, 64), (1, 1 << 40), (1, 1 << 40)),
         DurationModel((0.0, 0.0, 0.5, 0.0, 0.0), 0.1),
         GainModel((0.01,) * NUM_CUT_FEATURES, 0.0),
     )
-    planners = {"cohorts": lambda: policy.choose(np.sort(lengths))}
+    clocks = {"cohorts": timer(lambda: policy.choose(np.sort(lengths)), torch.device("cpu"))}
+    geometry, starts = Geometry(*heads, BLOCK_SIZE[device.type]), np.arange(65, dtype=np.int32)
+    table = block_table(lengths, geometry.block_size, 1 << 20, shared, np.random.default_rng(0))
     if device.type == "cpu":
         from coda.kernels.cpu.attention import plan
 
-        geometry, starts = Geometry(*heads, BLOCK_SIZE["cpu"]), np.arange(65, dtype=np.int32)
-        table = block_table(lengths, geometry.block_size, 1 << 17, shared, np.random.default_rng(0))
-        planners["balanced"] = lambda: plan(geometry, starts, lengths, table)
-    clocks = {name: timer(planner, torch.device("cpu")) for name, planner in planners.items()}
+        clocks["balanced"] = timer(lambda: plan(geometry, starts, lengths, table), device)
+    else:
+        from coda.kernels.gpu.attention import Decoder
+
+        rows = [torch.tensor(array, device=device) for array in (starts, lengths, table)]
+        decoder = Decoder(geometry, device)
+        clocks["balanced"] = timer(lambda: decoder.plan(*rows), device)
     return {
         name: float(np.mean([clock() for _ in range(2020)][20:])) * 1e6
         for name, clock in clocks.items()

@@ -4,13 +4,17 @@ Without a card they run in Triton's interpreter, which shows wrong results but n
 """
 
 import os
+import pickle
+import time
 
+import msgspec
 import pytest
 
 from gpu_check import host
 from gpu_check.stage_run import NEEDS_CARD, StageRun
+from gpu_check.stages import models
 
-POOL_BYTES = 2 << 30
+POOL_BYTES = 1 << 30
 INTERPRETED_POOL_BYTES = 1 << 20
 
 
@@ -37,37 +41,72 @@ def launched_tests(run: StageRun, path: str) -> None:
 
 
 def check_tunings(run: StageRun) -> None:
-    """It also fills Triton's cache, so that `benchmark`, which runs alone, compiles little."""
+    """It also fills Triton's cache, so that `sweep_tunings`, which runs alone, compiles little."""
     device = _device(run)
     from benchmarks.attention import sweep
 
-    [batch] = sweep.batches(device, POOL_BYTES // 8 if run.has_gpu else INTERPRETED_POOL_BYTES, [4])
-    candidates = sweep.tunings(device)[:: 1 if run.has_gpu else 17]
-    right = sweep.checked_launches(batch, candidates)
+    pool_bytes = POOL_BYTES // 8 if run.has_gpu else INTERPRETED_POOL_BYTES
+    batches = sweep.batches(device, pool_bytes, [(4, 1), (4, 9)])
+    candidates = sweep.tunings(batches[0].pool)[:: 1 if run.has_gpu else 25]
+    right = [t for t in candidates if all(sweep.checked_launch(batch, t) for batch in batches)]
     detail = f"{len(right)} of {len(candidates)} fit this device, and each equals float64."
     run.add("launch parameters", candidates[0] in right, detail)
 
 
 def benchmark(run: StageRun) -> None:
+    """A goal that is missed is a finding, and does not fail the stage."""
+    if not run.has_gpu:
+        return run.skip("timings", NEEDS_CARD)
     device = _device(run)
     import torch
 
-    from benchmarks.attention import decode, sweep
+    from benchmarks.attention import decode, drafts
 
-    if not run.has_gpu:
-        rows = sweep.sweep(
-            sweep.batches(device, INTERPRETED_POOL_BYTES, [4]), sweep.tunings(device)[:2], 1
-        )
-        run.add("the sweep's code, interpreted", len(rows) == 2, "Its timings mean nothing.")
-        return run.skip("timings", NEEDS_CARD)
     with torch.inference_mode():
         figures = decode.benchmark(device, torch.bfloat16, quick=True)
-        run.figure("benchmark", figures)
-        detail = f"Each equals float64. Balanced: {figures['roofline_share']:.0%} of the roofline."
-        run.add("variants", bool(figures["batches"]), detail)
-        rows = sweep.sweep(sweep.batches(device, POOL_BYTES), sweep.tunings(device))
-        run.figure("sweep", rows)
-        run.add("sweep", len(rows) > 1, f"The fastest of {len(rows)}: {rows[0]}")
+    run.figure("benchmark", figures)
+    goals = "; ".join(f"{goal['name']} {drafts.describe(goal)}" for goal in figures["goals"])
+    is_measured = all(goal["value"] is not None for goal in figures["goals"])
+    run.add("the goals were measured", is_measured, f"Each variant equals float64. Goals: {goals}.")
+
+
+def sweep_tunings(run: StageRun) -> None:
+    device = _device(run)
+    from benchmarks.attention import sweep
+
+    if run.has_gpu:
+        batches = sweep.batches(device, POOL_BYTES)
+        run.figure("sweep", rows := sweep.sweep(batches, sweep.tunings(batches[0].pool)))
+        return run.add("sweep", len(rows) > 1, f"The fastest of {len(rows)}: {rows[0]}")
+    batches = sweep.batches(device, INTERPRETED_POOL_BYTES, [(2, 8)])
+    rows = sweep.sweep(batches, sweep.tunings(batches[0].pool)[:2], 1)
+    run.add("the sweep's code, interpreted", len(rows) == 2, "Its timings mean nothing.")
+    run.skip("timings", NEEDS_CARD)
+
+
+def start_up_check(run: StageRun) -> None:
+    """The check that a worker makes at its first start, for the `full` model with seven drafts."""
+    if not run.has_gpu:
+        return run.skip("the start-up check", NEEDS_CARD)
+    device = _device(run)
+    import torch
+    from vllm import EngineArgs
+    from vllm.v1.attention.backends.fa_utils import flash_attn_supports_kv_cache_dtype
+
+    from coda.engine.attention import trial, verdict
+
+    models.write_config("full", folder := run.work / "verdict-model", has_gpu=True)
+    drafts = {"method": "suffix", "num_speculative_tokens": 7}
+    arguments = EngineArgs(str(folder), skip_tokenizer_init=True, speculative_config=drafts)
+    config = pickle.dumps(arguments.create_engine_config())
+    for kv_type in ["auto", *["fp8"] * flash_attn_supports_kv_cache_dtype()]:
+        shape = trial.Shape("FLASH_ATTN", 32, 4, 128, torch.bfloat16, kv_type)
+        request = trial.Request(config, torch.device(device.type, 0), [shape], 64, None)
+        began, log = time.monotonic(), run.logs / f"verdict-{kv_type}.log"
+        found = verdict.run_check(trial.COMMAND, pickle.dumps(request), log)
+        run.figure(kv_type, msgspec.to_builtins(found) | {"seconds": time.monotonic() - began})
+        is_right = found.outcome in (verdict.Outcome.PASSED, verdict.Outcome.SLOWER)
+        run.add(f"the kernel is right: {kv_type} KV", is_right, f"{found.outcome}: {found.detail}")
 
 
 def _device(run: StageRun):

@@ -120,12 +120,12 @@ def _build(run: StageRun, kind: str) -> None:
     is_as_served = config.scheduler_config.async_scheduling and graphs.has_full_cudagraphs()
     run.add(f"{kind}: configuration", is_as_served, f"Asynchronous, with {graphs.name} graphs.")
 
-    gpu.install(config)
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         with patch("torch.accelerator.set_device_index"):
             init_distributed_environment(1, 0, f"file://{run.work}/group", 0, "gloo")
             ensure_model_parallel_initialized(1, 1)
         with torch.device("meta"):
             layers = initialize_model(config).modules()
+        gpu.install(config, settings.policy.attention)
     found = {type(layer.impl).__name__ for layer in layers if isinstance(layer, Attention)}
     run.add(f"{kind}: layers", found == {"DividingFlashAttentionImpl"}, f"Attention is {found}.")

@@ -6,7 +6,8 @@ is assumed: the card's, less the weights and `OVERHEAD_BYTES`.
 """
 
 import os
-from dataclasses import replace
+import pickle
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import pytest
@@ -25,15 +26,19 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils import flashinfer
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, get_kv_cache_configs
-from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
+from vllm.v1.worker.gpu.attn_utils import (
+    get_kv_cache_layer_configs,
+    get_varlen_cudagraph_unsupported_backend,
+)
 from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.utils import AttentionGroup
 
 from coda.cli import gpu_sizing
-from coda.engine.attention import gpu
+from coda.engine.attention import verdict
 from coda.engine.attention.report import report
+from coda.engine.attention.selection import chosen_plan
+from coda.engine.attention.verdict import Outcome, Verdict
 from coda.engine.config import configuration
 from coda.engine.start import checkpoint, launch, models
 from coda.settings import WorkerSettings
@@ -75,13 +80,25 @@ def configured(monkeypatch, tmp_path):
 
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setenv("VLLM_HAS_FLASHINFER_CUBIN", "1")  # As after `vllm download-kernels`.
-    yield build
-    for name in gpu.BACKENDS.values():
-        AttentionBackendEnum[name].clear_override()
+    monkeypatch.setenv("CODA_HOME", str(tmp_path / "home"))
+    return build
 
 
 @pytest.fixture
-def start(monkeypatch):
+def checks(monkeypatch):
+    """In place of the process that checks the kernel: what it was asked, and what it finds."""
+    checks = SimpleNamespace(requests=[], finds=Verdict(Outcome.PASSED, "was faster"))
+
+    def run_check(command, request, log):
+        checks.requests.append(pickle.loads(request))
+        return checks.finds
+
+    monkeypatch.setattr(verdict, "run_check", run_check)
+    return checks
+
+
+@pytest.fixture
+def start(monkeypatch, checks):
     """Take a configuration through Coda's worker, and say what would serve."""
 
     def run(name, config):
@@ -89,6 +106,8 @@ def start(monkeypatch):
         worker.load_model()
         with set_current_vllm_config(config):
             current_platform.update_block_size_for_backend(config)
+            worker.determine_available_memory()
+            worker.compile_or_warm_up_model()
             layers = get_kv_cache_layer_configs(config)
             layer = config.compilation_config.static_forward_context[next(iter(layers))]
             backend, spec = layer.attn_backend, layers[layer.layer_name].spec
@@ -98,7 +117,8 @@ def start(monkeypatch):
             else:
                 group.create_metadata_builders(config, torch.device("cpu"))
             support = backend.get_builder_cls().get_cudagraph_support(config, spec)
-        graphs = config.compilation_config.resolve_cudagraph_mode_and_sizes(support, "")
+        query_len = 1 + config.num_speculative_tokens
+        graphs = config.compilation_config.resolve_cudagraph_mode_and_sizes(support, "", query_len)
         worker.model_runner = SimpleNamespace(attn_groups=[[group]])
 
         tensor = config.parallel_config.tensor_parallel_size
@@ -115,10 +135,23 @@ def start(monkeypatch):
             graphs=graphs.name,
             plan=attention.plan,
             notes=" ".join(attention.notes),
+            group=group,
         )
 
-    monkeypatch.setattr(Worker, "__init__", lambda w, c: vars(w).update(vllm_config=c, rank=0))
+    def initialize(worker, config):
+        vars(worker).update(vllm_config=config, rank=0, device=torch.device("cpu"))
+
+    def gather(everyone, own, group):
+        everyone[:] = [own, getattr(checks, "of_other_rank", own)]
+
+    monkeypatch.setattr(Worker, "__init__", initialize)
     monkeypatch.setattr(Worker, "load_model", build_layers)
+    monkeypatch.setattr(Worker, "determine_available_memory", lambda _: 0)
+    monkeypatch.setattr(Worker, "compile_or_warm_up_model", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", cuda_platform.properties)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    ranks = SimpleNamespace(world_size=2, cpu_group=None)
+    monkeypatch.setattr("coda.engine.attention.gpu_worker.get_tp_group", lambda: ranks)
     # FlashInfer's layers allocate a counter on the card.
     for name in ("get_device_sm_count", "_get_multi_ctas_kv_counter_buffer"):
         monkeypatch.setattr(f"vllm.v1.attention.backends.flashinfer.{name}", lambda *_: 1)
@@ -145,7 +178,8 @@ def test_the_defaults_start(configured, start, card, model, window, backend):
     assert len(configuration(config)) == 10, "as in a version 1 profile, which is thus found"
     served = start(name, config)
     assert (name, served.window) == (model, pytest.approx(window, abs=1000))
-    assert (served.backend, served.graphs, served.plan) == (backend, "FULL_AND_PIECEWISE", "whole")
+    assert (served.backend, served.graphs) == (backend, "FULL_AND_PIECEWISE")
+    assert served.plan == ("whole" if backend == "FLASHINFER" else "balanced")
 
 
 def test_the_users_window_is_kept_even_where_it_cannot_fit(configured, start):
@@ -239,10 +273,79 @@ def test_the_plan_and_the_graphs_that_result(
 def test_a_profile_that_changes_while_serving_is_not_read_again(configured, start, tmp_path):
     name, config = configured("H100")
     configure(config, "auto", tmp_path, always_splitting(balanced=1.5))
-    assert "No profile shows a faster plan" in start(name, config).notes
+    assert "The profile shows no faster plan" in start(name, config).notes
     (tmp_path / "profile.json").write_text("damaged")
-    backend = AttentionBackendEnum.FLASH_ATTN.get_class()
-    assert "No profile shows a faster plan" in gpu.why_undivided(config, backend)
+    assert chosen_plan(config, may_balance=True) == "whole"
+
+
+def test_the_kernel_is_checked_once_for_each_card_driver_shape_and_source(
+    configured, start, checks, monkeypatch
+):
+    def is_checked(card, *flags):
+        before = len(checks.requests)
+        assert start(*configured(card, *flags)).plan == "balanced"
+        return len(checks.requests) > before
+
+    assert is_checked("H100") and not is_checked("H100")
+    (shape,) = checks.requests[0].shapes
+    assert astuple(shape) == ("FLASH_ATTN", 32, 4, 128, torch.bfloat16, "auto")
+    assert not pickle.loads(checks.requests[0].config).compilation_config.static_forward_context
+    assert is_checked("H200")
+    assert is_checked("H100", "--kv-cache-dtype=fp8")
+    assert is_checked("H100", "--block-size=32")
+    monkeypatch.setattr(cuda_platform, "driver", "999.1")
+    assert is_checked("H100")
+    monkeypatch.setattr(verdict, "source_digest", lambda: "edited")
+    assert is_checked("H100")
+
+
+@pytest.mark.parametrize("outcome", [Outcome.SLOWER, Outcome.FAILED, Outcome.UNFINISHED])
+def test_a_kernel_that_did_not_pass_stays_off_with_one_line_whatever_the_profile_says(
+    configured, start, checks, tmp_path, coda_log, outcome
+):
+    checks.finds = Verdict(outcome, "did badly")
+    name, config = configured("A100-80")
+    configure(config, "auto", tmp_path, always_splitting(balanced=0.5))
+    served = start(name, config)
+    assert served.plan == "whole" and served.group.backend.__module__.startswith("vllm.")
+    assert [line for line in coda_log() if "ttention" in line] == [served.notes]
+    assert "did badly" in served.notes
+
+
+def test_adaptive_verification_keeps_its_graphs_of_unequal_drafts(configured, start):
+    flag = '--speculative-config={"method": "suffix", "num_speculative_tokens": 7}'
+    name, config = configured("H100", flag, "--attention-backend=TRITON_ATTN")
+    group = start(name, config).group
+    assert get_varlen_cudagraph_unsupported_backend([[group]], config, 8) is None
+    assert get_varlen_cudagraph_unsupported_backend([[group]], config, 9)
+
+
+def test_the_kernel_stays_off_unless_every_rank_passed(configured, start, checks):
+    checks.of_other_rank = (Verdict(Outcome.UNFINISHED, "ran out of GPU memory"), "")
+    served = start(*configured("H100", count=2, workers=1))
+    assert served.plan == "whole" and "ran out of GPU memory" in served.notes
+
+
+@pytest.mark.parametrize(
+    ("card", "asked", "plan"),
+    [("H100", "balanced", "balanced"), ("H100", "whole", "whole"), ("B200", "auto", "whole")],
+)
+def test_nothing_is_checked_for_a_named_plan_or_another_backend(
+    configured, start, checks, tmp_path, card, asked, plan
+):
+    name, config = configured(card)
+    configure(config, asked, tmp_path)
+    assert (start(name, config).plan, checks.requests) == (plan, [])
+
+
+@pytest.mark.parametrize("card", ["A100-80", "H100"])
+def test_the_kernel_and_full_graphs_stay_on_under_drafts(configured, start, card):
+    flag = '--speculative-config={"method": "suffix", "num_speculative_tokens": 7}'
+    name, config = configured(card, flag)
+    served = start(name, config)
+    assert (served.plan, served.graphs) == ("balanced", "FULL_AND_PIECEWISE")
+    assert served.group.get_metadata_builder().kernel.decoder.max_query_len == 8
+    assert served.group.supports_draft_decode_metadata_update
 
 
 def test_a_breakable_graph_model_keeps_graphs_under_cohorts(

@@ -11,7 +11,7 @@ import torch
 
 from tests.cards.cards import CARDS
 
-card = CARDS["A100-80"]
+card, driver = CARDS["A100-80"], "580.95.05"
 
 # These libraries link against the driver. Nothing here launches a kernel of theirs.
 for name in ("_C_stable_libtorch", "vllm_flash_attn._vllm_fa2_C", "vllm_flash_attn._vllm_fa3_C"):
@@ -22,6 +22,7 @@ for name in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_ge
 NVML = {
     "nvmlInit": lambda: None,
     "nvmlShutdown": lambda: None,
+    "nvmlSystemGetDriverVersion": lambda: driver,
     "nvmlDeviceGetCount": lambda: 8,
     "nvmlDeviceGetHandleByIndex": lambda index: index,
     "nvmlDeviceGetName": lambda _: card.name,
@@ -29,6 +30,11 @@ NVML = {
     "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(total=card.mebibytes << 20),
 }
 vars(import_module("vllm.third_party.pynvml")).update(NVML)
+
+
+def properties(device):
+    """In place of `torch.cuda.get_device_properties`."""
+    return SimpleNamespace(name=card.name, uuid="0abc", multi_processor_count=108)
 
 
 def use(name):

@@ -1,71 +1,65 @@
 import re
-import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from coda.kernels.geometry import Geometry
-from coda.kernels.gpu.attention import Decoder, Tuning
-from coda.kernels.gpu.kernel import decode
-from tests.kernels.cases import make_case
+from tests.kernels.compiling import CARDS, calls, compile_call
 from tests.kernels.triton_process import run_checks
 
-SHARED_BYTES_PER_SM = {80: 164 << 10, 89: 100 << 10, 90: 228 << 10, 100: 228 << 10, 120: 100 << 10}
-TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int32: "i32"}
+CHECKS = Path(__file__).with_name("gpu_checks.py")
+HEADS = {
+    "qwen": (Geometry(32, 4, 128, 64), torch.bfloat16),
+    "hybrid": (Geometry(16, 2, 256, 1088), torch.bfloat16),
+    "small": (Geometry(9, 3, 64, 16), torch.float16),
+}
+QUICK = [(80, "qwen", 8, "auto"), (90, "qwen", 8, "fp8"), (90, "hybrid", 4, "auto")]
+EVERY = [
+    *product(CARDS, ["qwen"], [8, 16], ["auto", "fp8"]),
+    *product(CARDS, ["hybrid"], [4], ["auto", "fp8"]),
+    *product(CARDS, ["small"], [8], ["auto"]),
+]
+RESERVED_BYTES = 1024
+"""The shared memory that the driver keeps for each program."""
 
 
 def test_the_kernel_matches_float64():
-    run_checks(Path(__file__).with_name("gpu_checks.py"))
+    run_checks(CHECKS)
 
 
-def compile_for(capability, geometry, dtype):
-    """With the types and alignments that a launch would find."""
-    case = make_case(geometry, [40], dtype=dtype)
-    max_rows = 1024 if capability in (90, 100) else 256  # vLLM's default --max-num-seqs
-    tuning = Tuning.fitting(SHARED_BYTES_PER_SM[capability])
-    decoder = Decoder(geometry, max_rows, torch.device("cpu"), tuning=tuning)
-    rows = map(torch.from_numpy, (case.starts, case.lengths, case.table))
-    arguments = decoder.arguments(case.query, case.gpu_cache(), case.query, *rows, case.scale)
-    signature, aligned = dict.fromkeys(decode.arg_names, "constexpr"), {}
-    for param, value in zip(decode.params, arguments, strict=False):
-        if torch.is_tensor(value):
-            signature[param.name], value = f"*{TYPES[value.dtype]}", value.data_ptr()
-        else:
-            signature[param.name] = "i32" if isinstance(value, int) else "fp32"
-        if value % 16 == 0 and not (
-            param.do_not_specialize or param.do_not_specialize_on_alignment
-        ):
-            aligned[(param.num,)] = [["tt.divisibility", 16]]
-    source = ASTSource(decode, signature, decoder.constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), decoder.options)
+@pytest.mark.slow
+def test_the_kernel_matches_float64_on_many_more_steps(monkeypatch):
+    monkeypatch.setenv("KERNEL_EXAMPLES", "40")
+    run_checks(CHECKS, "-k", "unequal_drafts or any_tree")
 
 
 @pytest.mark.parametrize(
-    ("capability", "geometry", "dtype"),
-    [
-        (80, Geometry(32, 4, 128, 16), torch.bfloat16),
-        (90, Geometry(32, 4, 128, 256), torch.bfloat16),
-        (80, Geometry(9, 3, 64, 16), torch.float16),
-        (90, Geometry(16, 2, 256, 16), torch.float16),
-        (89, Geometry(32, 4, 128, 16), torch.bfloat16),
-        (100, Geometry(32, 4, 128, 16), torch.bfloat16),
-        (120, Geometry(16, 2, 256, 16), torch.bfloat16),
-    ],
+    ("capability", "heads", "max_query_len", "kv_type"),
+    [pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow) for case in EVERY],
 )
-def test_the_kernel_compiles_and_its_programs_fit_at_once(capability, geometry, dtype, tmp_path):
-    kernel = compile_for(capability, geometry, dtype)
-    ptx, tuning = kernel.asm["ptx"], Tuning()
-    assert "mma." in ptx, "tensor cores"
-    assert re.search(r"cp\.async\.cg.*0x10", ptx), "KV is fetched ahead, 16 bytes at a time"
-    assert (
-        tuning.programs_per_sm * (kernel.metadata.shared + 1024) <= SHARED_BYTES_PER_SM[capability]
+def test_the_kernel_compiles_and_its_programs_fit_at_once(
+    capability, heads, max_query_len, kv_type
+):
+    card = CARDS[capability]
+    decoder, (*_, layer) = calls(card, *HEADS[heads], max_query_len, kv_type == "fp8")
+    kernel, tuning = compile_call(layer, card), decoder.tuning
+    assert kernel.spilled_bytes == 0
+    assert "mma" in kernel.ptx, "tensor cores"
+    assert re.search(r"cp\.async\.cg.*0x10", kernel.ptx), "KV is fetched ahead, 16 bytes at a time"
+    resident = min(
+        card.shared_bytes // (kernel.shared_bytes + RESERVED_BYTES),
+        65536 // (kernel.registers * 32 * tuning.num_warps),
     )
-    (cubin := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    usage = subprocess.check_output(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True
-    )
-    assert "STACK:0 " in usage, "no register spills"
+    assert resident >= tuning.programs_per_sm
+    # Otherwise a program that attends could wait for tensor memory that a waiting one holds.
+    assert resident * kernel.tensor_memory_columns <= 512
+
+
+@pytest.mark.parametrize(
+    "capability", [pytest.param(c, marks=[] if c == 90 else pytest.mark.slow) for c in CARDS]
+)
+def test_planning_compiles_without_spills(capability):
+    _, (*planning, _) = calls(card := CARDS[capability], *HEADS["qwen"], 8, False)
+    assert [compile_call(call, card).spilled_bytes for call in planning] == [0, 0]

@@ -19,7 +19,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from coda.engine.attention.planner import PLANS, WHOLE, Division, guard
-from coda.engine.attention.selection import geometry_of, planner_for
+from coda.engine.attention.selection import chosen_plan, geometry_of, planner_for
 from coda.engine.compat.attention_scales import kv_scales
 from coda.errors import UserError
 from coda.kernels.cpu import attention
@@ -49,7 +49,8 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         self.window = max(windows) if all(windows) else 0
         # The cohort models know nothing of windows; the balanced kernel takes every kind of layer.
         self.plans = set(PLANS) - ({Plan.COHORTS} if any(windows) else set())
-        self.planner = planner_for(vllm_config, layer_names, self.plans, default=Plan.BALANCED)
+        plan = chosen_plan(vllm_config, may_balance=True)
+        self.planner = planner_for(vllm_config, layer_names, plan, self.plans)
 
     def build(
         self,

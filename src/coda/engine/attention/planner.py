@@ -45,16 +45,19 @@ class Planner:
 
     def divide(self, starts: np.ndarray, lengths: np.ndarray, *, any_order: bool) -> Division:
         """With `any_order`, the backend can gather a cohort from rows that are not adjacent."""
-        query_lens = starts[1:] - starts[:-1]
         division = WHOLE
         if guard.is_sound:
             with guard:
-                division = self._choose(lengths, query_lens, any_order)
-        # vLLM's dummy batches have no context.
+                division = self._choose(lengths, starts[1:] - starts[:-1], any_order)
+        self.count(division, starts, lengths)
+        return division
+
+    def count(self, division: Division, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Count the step if it holds a decoding request. vLLM's dummy batches have no context."""
+        query_lens = starts[1:] - starts[:-1]
         decoding = (query_lens > 0) & (query_lens <= MAX_DECODE_TOKENS) & (lengths > query_lens)
         if self.counts and decoding.any():
             _steps[division.plan] += 1
-        return division
 
     def _choose(self, lengths: np.ndarray, query_lens: np.ndarray, any_order: bool) -> Division:
         if self.plan == Attention.BALANCED:

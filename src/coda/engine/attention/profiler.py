@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import time
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from coda.engine.attention.planner import Division
 from coda.engine.attention.protocol import MIN_CONTEXT, Clock, Limits, Protocol, RestOfStep
 from coda.engine.attention.report import leading_group
 from coda.engine.attention.selection import leading_layer
+from coda.engine.attention.steps import make_step, measure_ms
 from coda.engine.compat.attention_scales import query_scale
 from coda.engine.log import logger
 from coda.settings import Attention as Plan
@@ -39,19 +39,22 @@ def profile_attention(
             limits, plans = timer.limits, timer.builder.plans
             has_room = limits.num_blocks >= 2 and limits.context_tokens >= MIN_CONTEXT
             if Plan.COHORTS in plans and has_room:
-                protocol = Protocol(timer.prepare, limits, Plan.BALANCED in plans, rest=rest)
+                may_balance = Plan.BALANCED in plans and not getattr(worker, "doubts_kernel", False)
+                protocol = Protocol(timer.prepare, limits, may_balance, rest=rest)
                 return protocol.run(_QUICK_BUDGET_S if quick else _BUDGET_S)
     logger.warning("Attention is not profiled: it runs only one way in this configuration.")
     return None
 
 
 def _dividing(backend: Any) -> Any:
-    """The backend to time: the worker's if it divides steps, or else our subclass of it."""
-    if hasattr(backend.get_builder_cls(), "build_divided"):
+    """The backend to time. On a GPU it is one with the balanced kernel, whatever is served."""
+    if backend.get_name() == "CPU_ATTN":
         return backend
     from coda.engine.attention import gpu
 
-    return gpu.dividing(backend) if backend.__name__ in gpu.BACKENDS else None
+    stock = next(filter(gpu.can_extend, (backend, backend.__base__)), None)
+    is_ours = backend is stock or issubclass(backend.get_impl_cls(), gpu.DividingImpl)
+    return gpu.dividing(stock, Plan.BALANCED) if stock and is_ours else None
 
 
 class LayerTimer:
@@ -69,7 +72,7 @@ class LayerTimer:
         self.impl.__class__ = backend.get_impl_cls()  # it adds no state to the layer's own
         # A run covers a few layers and the next one goes on from there. That is quick, and leaves
         # as little KV in the processor's caches as a real step does.
-        self.caches = itertools.cycle([layer.kv_cache for layer in layers])
+        self.layers = itertools.cycle(layers)
         self.layers_per_run = 8 if self.device.type == "cuda" else 1
         num_blocks = self._num_blocks(config, group, spec)
         self.limits = Limits(
@@ -98,46 +101,16 @@ class LayerTimer:
             query = layer.query_quant(query.flatten(1), query_scale(layer))[0].view(shape)
 
         def run() -> None:
-            for cache in itertools.islice(self.caches, self.layers_per_run):
-                self.impl.forward(layer, query, None, None, cache, metadata, out)
+            for each in itertools.islice(self.layers, self.layers_per_run):
+                self.impl.forward(each, query, None, None, each.kv_cache, metadata, out)
 
-        measure_ms = _gpu_ms if self.device.type == "cuda" else _cpu_ms
-        return lambda: measure_ms(run) * self.num_layers / self.layers_per_run
+        return lambda: measure_ms(run, self.device) * self.num_layers / self.layers_per_run
 
     def _step(self, lengths: np.ndarray, new_tokens: int) -> CommonAttentionMetadata:
         size, counts = len(lengths), -(-lengths // self.limits.block_size)
         width = -(-self.limits.context_tokens // self.limits.block_size)
         table = np.zeros((size, width), np.int32)
         table[np.arange(width) < counts[:, None]] = self.blocks[: counts.sum()]
-        starts = torch.arange(size + 1, dtype=torch.int32)
-        starts[-1] = num_tokens = size - 1 + new_tokens
-        on_host = torch.tensor(lengths, dtype=torch.int32)
-        return CommonAttentionMetadata(
-            query_start_loc=starts.to(self.device),
-            query_start_loc_cpu=starts,
-            seq_lens=on_host.to(self.device),
-            seq_lens_cpu_upper_bound=on_host,
-            num_reqs=size,
-            num_actual_tokens=num_tokens,
-            max_query_len=new_tokens,
-            max_seq_len=int(lengths.max()),
-            block_table_tensor=torch.from_numpy(table).to(self.device),
-            slot_mapping=torch.full((num_tokens,), -1, device=self.device),
-        )
-
-
-def _cpu_ms(run: Any) -> float:
-    start = time.perf_counter()
-    run()
-    return (time.perf_counter() - start) * 1e3
-
-
-def _gpu_ms(run: Any) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # The host queues the launches while the device spins, so that the device's time alone counts.
-    torch.cuda._sleep(4_000_000)
-    start.record()
-    run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end)
+        starts = np.arange(size + 1)
+        starts[-1] = size - 1 + new_tokens
+        return make_step(starts, lengths, table, self.device)

@@ -9,6 +9,7 @@ from typing import Any
 from coda.settings import Attention
 
 REFRESH_S = 10
+_NOT_OUR_WORKER = "Attention is vLLM's own, because the worker's class is not Coda's."
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,16 +70,15 @@ def report(worker: Any) -> AttentionReport:
     It must not raise: vLLM would take the other ranks' answers for those of the next step.
     """
     from coda.engine.attention import planner
+    from coda.engine.config import worker_settings
 
     plan, note, is_sound = Attention.WHOLE, "", planner.guard.is_sound
     try:
         group = leading_group(worker)
         if active := group and getattr(group.get_metadata_builder(), "planner", None):
             plan, note = active.plan if is_sound else plan, active.fallback
-        elif group:
-            from coda.engine.attention.gpu import why_undivided
-
-            note = why_undivided(worker.vllm_config, group.backend)
+        elif group and worker_settings(worker.vllm_config).policy.attention != Attention.WHOLE:
+            note = getattr(worker, "why_attention_is_stock", _NOT_OUR_WORKER)
     except Exception as error:
         note = f"Coda cannot read this worker's attention backend: {error!r}"
     return AttentionReport(plan, [note] if note else [], planner.steps_by_plan(), is_sound)

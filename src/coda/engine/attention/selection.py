@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import replace
 
 from vllm.config import CUDAGraphMode, VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention
@@ -17,37 +18,42 @@ from coda.settings import Attention as Plan
 _warn_once = functools.cache(logger.warning)  # vLLM builds a planner for each group of layers.
 
 
-def chosen_plan(config: VllmConfig, default: Plan) -> Plan:
-    """`default` is what `auto` means without a profile, or where the profile shows no winner."""
+def chosen_plan(config: VllmConfig, may_balance: bool) -> Plan:
+    """`auto` means `balanced` if it `may_balance`, unless the profile shows a faster plan."""
     plan = worker_settings(config).policy.attention
     if plan in (Plan.WHOLE, Plan.BALANCED):
         return plan
-    profile = load_profile(config)
+    default, profile = Plan.BALANCED if may_balance else Plan.WHOLE, load_profile(config)
     if profile is None or profile.attention is None:
         return default if plan == Plan.AUTO else Plan.WHOLE
     if plan == Plan.COHORTS:
         return plan
+    if config.speculative_config is not None:  # The profile compares steps without drafts.
+        return default
     # Cohorts give up full CUDA graphs. That needs piecewise ones to fall back on, and a profile
     # that has counted the loss.
     graphs = requested_graph_mode(config)
     is_loss_counted = profile.version > 1 and graphs == CUDAGraphMode.FULL_AND_PIECEWISE
     with_cohorts = is_loss_counted or not graphs.has_full_cudagraphs()
-    return Plan(profile.attention.fastest(default, with_cohorts=with_cohorts))
+    times = profile.attention.relative_time
+    times = {name: time for name, time in times.items() if may_balance or name != Plan.BALANCED}
+    costs = replace(profile.attention, relative_time=times)
+    return Plan(costs.fastest(default, with_cohorts=with_cohorts))
 
 
 def missing_profile(config: VllmConfig) -> str:
     """A note for the user if `cohorts` was asked for and has no profile to decide by."""
     asked = worker_settings(config).policy.attention
-    if asked == Plan.COHORTS and chosen_plan(config, Plan.WHOLE) != asked:
+    if asked == Plan.COHORTS and chosen_plan(config, may_balance=False) != asked:
         return "Attention is not split into cohorts until `coda profile` has run."
     return ""
 
 
 def planner_for(
-    config: VllmConfig, layer_names: list[str], possible: Collection[Plan], default: Plan
+    config: VllmConfig, layer_names: list[str], plan: Plan, possible: Collection[Plan]
 ) -> Planner:
     """The planner of one group of layers, which can run the plans `possible`."""
-    plan, fallback = chosen_plan(config, default), missing_profile(config)
+    fallback = missing_profile(config)
     if plan not in possible:
         fallback = f"Attention runs as one batch in the layers that the {plan} plan does not cover."
         plan = Plan.WHOLE

@@ -9,3 +9,8 @@ def query_scale(layer: Any) -> Any:
 
 def kv_scales(layer: Any) -> tuple[float, float]:
     return layer._k_scale_float, layer._v_scale_float
+
+
+def scale_tensors(layer: Any) -> tuple[Any, Any, Any]:
+    """The query's, key's and value's, on the device: one number each, or one for each KV head."""
+    return layer._q_scale, layer._k_scale, layer._v_scale

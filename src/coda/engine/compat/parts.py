@@ -107,9 +107,10 @@ PARTS = {
     ),
     "attention": Part(
         "attention on a GPU is vLLM's own",
-        "attention.gpu attention.gpu_worker attention.selection",
+        "attention.gpu attention.gpu_worker attention.selection attention.coverage "
+        "attention.steps attention.trial compat.attention_layers",
         "CommonAttentionMetadata AttentionMetadataBuilder AttentionSpec TritonAttentionImpl "
-        "TritonAttentionMetadata",
+        "TritonAttentionMetadata WorkerBase",
     ),
 }
 """A part comes after those that it needs."""
