@@ -102,6 +102,7 @@ class _Contestant:
         out = torch.zeros(query.shape, dtype=self.layer.dtype, device=self.device)
         layers = [copy.copy(self.layer) for _ in range(_NUM_LAYERS if out.is_cuda else 1)]
         served = make_step(step.starts, step.lengths, step.table, self.device)
+        served = served.replace(num_actual_tokens=len(query))
 
         def run(metadata: Any) -> None:
             for layer in layers:
@@ -109,7 +110,7 @@ class _Contestant:
 
         is_decode = served.max_query_len <= max_decode_query_len(self.builder.vllm_config)
         if not (self.has_graphs and is_decode):
-            return partial(run, self.builder.build(0, served)), out
+            return partial(run, self.builder.build(0, served)), out[: step.starts[-1]]
         served.seq_lens.copy_(served.query_start_loc.diff())
         dummy, graph = served.replace(max_seq_len=self.max_context), torch.cuda.CUDAGraph()
         run(self.builder.build_for_cudagraph_capture(dummy))
@@ -120,7 +121,7 @@ class _Contestant:
         served.seq_lens.copy_(served.seq_lens_cpu_upper_bound)
         self.builder.build(0, served)  # It renews FlashAttention 3's schedule.
         self._graph_inputs = (served, captured)  # The graph holds only their addresses.
-        return graph.replay, out
+        return graph.replay, out[: step.starts[-1]]
 
 
 def try_kernel(config: VllmConfig, request: Request, report: Callable[[Verdict], None]) -> Verdict:
@@ -135,7 +136,8 @@ def try_kernel(config: VllmConfig, request: Request, report: Callable[[Verdict],
         sizes = (request.block_size, stock.max_context, max_decode_query_len(config), max_rows)
         for step in steps(len(cache), *sizes):
             report(not_ours)
-            query = torch.randn(step.starts[-1], shape.num_heads, shape.head_size, device=device)
+            size = (step.num_padded_tokens, shape.num_heads, shape.head_size)
+            query = torch.randn(size, device=device)
             query = query.to(shape.dtype if stock.layer.query_quant is None else FP8)
             run_stock, expected = stock.prepare(step, query, cache)
             run_stock()

@@ -18,6 +18,12 @@ class Step:
     table: np.ndarray
     is_timed: bool
 
+    @property
+    def num_padded_tokens(self) -> int:
+        """As in a full graph, padding rows have room in the query. FlashAttention needs it."""
+        query_lens = np.diff(self.starts)
+        return int(self.starts[-1] + (query_lens == 0).sum() * query_lens.max())
+
 
 def steps(
     num_blocks: int, block_size: int, max_context: int, max_query_len: int, max_rows: int
