@@ -9,6 +9,7 @@ import asyncio
 import inspect
 import multiprocessing
 import os
+import sys
 import time
 import uuid
 from concurrent.futures import ProcessPoolExecutor
@@ -103,6 +104,7 @@ def load(args):
         if run.failed:
             raise SystemExit(f"Requests failed under {preset}: {run.errors}")
         runs[preset] = run
+        print(f"{preset}: {run.rounds_per_hour:,.0f} rounds an hour", file=sys.stderr)
     standings = compare({preset: [run] for preset, run in runs.items()}).standings
     figures = {
         "Rounds an hour": lambda p: runs[p].rounds_per_hour,
