@@ -91,9 +91,11 @@ def _worker_class(off: frozenset[str]) -> Any:
         path = "vllm.v1.worker.gpu_worker:Worker"
     else:
         raise UserError(f"Coda has no worker for this device. Leave out {additions.WORKER}.")
-    base: Any = resolve_name(path)
+    bases: Any = [resolve_name(path)]
+    if path.endswith(":GpuWorker") and "drafts" not in off:
+        bases.append(resolve_name("coda.engine.drafts.backend:TunedWorker"))
 
-    class Worker(base):
+    class Worker(*bases):  # type: ignore[misc]
         def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
             if "scheduler" not in off:
                 _refuse_conflicts(vllm_config)

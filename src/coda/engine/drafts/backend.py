@@ -5,11 +5,14 @@ the heads that share their KV. Such a step is reported to take 7 to 23 times as 
 at 31,000 tokens. Coda's kernel takes those rows over where it runs. This module covers the rest.
 """
 
+from typing import Any
+
 from vllm.config import VllmConfig, get_layers_from_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.flashinfer import has_flashinfer
 from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 from vllm.v1.attention.backends.registry import AttentionBackendEnum as Backend
+from vllm.v1.worker.gpu_worker import Worker
 
 from coda.engine.compat import speculation
 from coda.engine.config import worker_settings
@@ -17,7 +20,21 @@ from coda.engine.log import logger
 from coda.settings import Attention as Plan
 
 
-def before_loading(config: VllmConfig) -> None:
+class TunedWorker(Worker):
+    """It follows Coda's `GpuWorker` among a worker's bases, so the kernel is chosen first."""
+
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        _prefer_flashinfer(vllm_config)
+        super().__init__(vllm_config, *args, **kwargs)
+
+    def determine_available_memory(self) -> int:
+        """By now the model is built, and nothing is compiled or captured."""
+        if _move_to_triton(self.vllm_config) and self.rank == 0:
+            logger.info("Drafts are slow on FlashAttention 2, so vLLM's TRITON_ATTN replaces it.")
+        return int(super().determine_available_memory())
+
+
+def _prefer_flashinfer(config: VllmConfig) -> None:
     """If Coda's kernel is not to be tried, have vLLM prefer FlashInfer, and then Triton."""
     is_stock = worker_settings(config).policy.attention is Plan.WHOLE
     if _may_tune(config) and is_stock and get_flash_attn_version() == 2:
@@ -25,13 +42,13 @@ def before_loading(config: VllmConfig) -> None:
         speculation.rank_after(Backend.TRITON_ATTN, unwanted)
 
 
-def after_choosing_kernel(config: VllmConfig) -> None:
-    """Move the layers that Coda's kernel has not taken to vLLM's Triton backend.
+def _move_to_triton(config: VllmConfig) -> bool:
+    """Move the layers that Coda's kernel has not taken to vLLM's Triton backend, if any.
 
-    The model is built by now. Unlike FlashInfer, Triton reads FlashAttention's KV cache as it is.
+    Unlike FlashInfer, Triton reads FlashAttention's KV cache as it is.
     """
     if not _may_tune(config):
-        return
+        return False
     stock, triton = Backend.FLASH_ATTN.get_class(), Backend.TRITON_ATTN.get_class()
     layers = [
         layer
@@ -44,8 +61,7 @@ def after_choosing_kernel(config: VllmConfig) -> None:
     with set_current_vllm_config(config):
         for layer in layers:
             speculation.rebuild_attention(layer, Backend.TRITON_ATTN)
-    if layers:
-        logger.info("Drafts are slow on FlashAttention 2, so attention is vLLM's TRITON_ATTN.")
+    return bool(layers)
 
 
 def _may_tune(config: VllmConfig) -> bool:
