@@ -5,6 +5,7 @@ resolves the CUDA graph mode and fits the window. No kernel runs, and the memory
 is assumed: the card's, less the weights and `OVERHEAD_BYTES`.
 """
 
+import json
 import os
 import pickle
 from dataclasses import astuple, replace
@@ -40,8 +41,8 @@ from coda.engine.attention.report import report
 from coda.engine.attention.selection import chosen_plan
 from coda.engine.attention.verdict import Outcome, Verdict
 from coda.engine.config import configuration
-from coda.engine.start import checkpoint, launch, models
-from coda.settings import WorkerSettings
+from coda.engine.start import checkpoint, drafters, launch, models
+from coda.settings import PRESETS, WorkerSettings
 from tests.engine.attention.profiles import always_splitting, configure
 
 LARGE, SMALL = models.GPU_DEFAULT, models.SMALL_GPU_DEFAULT
@@ -67,14 +68,18 @@ def build_layers(worker):
 def configured(monkeypatch, tmp_path):
     """What `coda serve` chooses on a host, as vLLM's configuration of its first worker."""
 
-    def build(card, *flags, count=1, workers=None):
+    def build(card, *flags, count=1, workers=None, preset=None):
+        """Only with a `preset` does the worker get its drafter."""
         cards.plug_in(monkeypatch, tmp_path, card, count)
         cuda_platform.use(card)
         name = gpu_sizing.default_model(flags, workers)
         share = gpu_sizing.divide(name, flags, workers)[0]
         folder = cards.write_model(tmp_path / name, cards.CONFIGS[name])
         flags = [*flags, *share.flags, "--skip-tokenizer-init"]
-        args = launch.arguments(folder, flags, WorkerSettings(), launch.TierSizes("id", 32 << 30))
+        settings = WorkerSettings(PRESETS[preset or "coda"], preset=preset or "coda")
+        args = launch.arguments(folder, flags, settings, launch.TierSizes("id", 32 << 30))
+        if preset:
+            drafters.add_to(args)
         config = EngineArgs.from_cli_args(args).create_engine_config(UsageContext.OPENAI_API_SERVER)
         return name, config
 
@@ -376,3 +381,45 @@ def test_a_plain_vllm_serve_finds_ninja_in_codas_worker(configured, start, monke
     assert not flashinfer.has_flashinfer()
     start(name, config)
     assert flashinfer.has_flashinfer()
+
+
+@pytest.mark.parametrize(
+    ("card", "preset", "flags", "outcome", "backend", "plan"),
+    [
+        ("A100-80", "coda", [], Outcome.PASSED, "FLASH_ATTN2", "balanced"),
+        ("A100-80", "coda", [], Outcome.FAILED, "TRITON_ATTN", "whole"),
+        ("A100-80", "vllm-tuned", [], None, "FLASHINFER", "whole"),
+        ("A100-80", "vllm-tuned", ["--attention-backend=FLASH_ATTN"], None, "FLASH_ATTN2", "whole"),
+        ("H100", "coda", [], Outcome.FAILED, "FLASH_ATTN3", "whole"),
+        ("B200", "coda", [], None, "FLASHINFER", "whole"),
+    ],
+)
+def test_drafts_start_on_a_backend_that_suits_them(
+    configured, start, checks, monkeypatch, card, preset, flags, outcome, backend, plan
+):
+    from vllm.platforms import cuda
+
+    monkeypatch.setattr(cuda, "_get_backend_priorities", cuda._get_backend_priorities)
+    checks.finds = Verdict(outcome, "was checked")
+    name, config = configured(card, *flags, preset=preset)
+    drafter = config.speculative_config.speculator_config
+    assert config.speculative_config.method == "suffix" and config.scheduler_config.async_scheduling
+    assert configuration(config) == configuration(configured(card, *flags)[1])
+    served = start(name, config)
+    assert (served.backend, served.plan) == (backend, plan)
+    assert resolve_obj_by_qualname(drafter.speculator_class).__module__ == "coda.engine.drafts.gpu"
+
+
+def test_a_model_with_an_mtp_head_starts_with_it(configured, tmp_path):
+    config = {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
+    layers = {"num_hidden_layers": 46, "num_nextn_predict_layers": 1}
+    for name in ("Glm4MoeForCausalLM", "Glm4MoeMTPModel"):  # Or each is inspected in a new process.
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    folder = cards.write_model(tmp_path / "glm", config | layers)
+    index = {"weight_map": {"model.layers.46.eh_proj.weight": "file"}}
+    (tmp_path / "glm/model.safetensors.index.json").write_text(json.dumps(index))
+    cuda_platform.use("H100")
+    sizes = launch.TierSizes("id", 32 << 30)
+    args = launch.arguments(folder, ["--skip-tokenizer-init"], WorkerSettings(), sizes)
+    drafters.add_to(args)
+    assert args.speculative_config["method"] == "mtp"
