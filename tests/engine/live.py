@@ -39,14 +39,15 @@ def tokens(size, seed):
     return random.Random(seed).choices(range(2, 4000), k=size)
 
 
-def run(engine, prompts, params=None, *, salt=None, adapter=None):
+def run(engine, prompts, params=None, *, salt=None, adapter=None, sessions=None):
     """All at once. Returns the outputs in order, after every transfer has ended."""
     params = params or SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
     each = params if isinstance(params, list) else [params] * len(prompts)
     names, outputs = [str(next(_ids)) for _ in prompts], {}
-    for name, prompt, own in zip(names, prompts, each, strict=True):
+    sessions = sessions or [None] * len(prompts)
+    for name, prompt, own, session in zip(names, prompts, each, sessions, strict=True):
         request = {"prompt_token_ids": prompt} | ({"cache_salt": salt} if salt else {})
-        engine.add_request(name, request, own, lora_request=adapter)
+        engine.add_request(name, request, own, lora_request=adapter, session_id=session)
     deadline = time.monotonic() + 240
     while engine.has_unfinished_requests() or scheduler_of(engine).has_requests():
         assert time.monotonic() < deadline, "the engine hangs"

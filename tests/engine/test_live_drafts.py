@@ -18,10 +18,12 @@ from vllm.sampling_params import StructuredOutputsParams
 from coda import wire
 from coda.engine.admission.pauser import Pauser
 from coda.engine.audit.__main__ import IMPATIENT, audit
+from coda.engine.compat import batch
 from coda.engine.control import switching
 from coda.engine.control.telemetry import Telemetry
 from coda.engine.cpu.drafter import Drafter
 from coda.engine.start.models import CPU_DEFAULT
+from coda.policy.classes import TimeShare
 from coda.policy.pausing import Decoder
 from coda.settings import PRESETS, Speculation
 from testkit import tiny_architectures
@@ -175,6 +177,21 @@ class TestRequests:
         scopes = [(user, salt) for user in (b"ann", b"bob") for salt in (None, "a", "b")]
         assert [accepted(*scope) for scope in scopes] == [0] * 6
         assert min(accepted(*scope) for scope in scopes) > 16
+
+    def test_background_requests_that_sit_out_steps_give_the_same_output(self, engine):
+        prompts = [tokens(size, "classes") for size in (30, 200, 90)]
+        params = [greedy(120), greedy(40), greedy(40, **SAMPLED)]
+        with without_drafts(engine):
+            plain = token_ids(run(engine, prompts, params))
+        job, rng = wire.session_id("", "", wire.BACKGROUND), random.Random(0)
+        with (
+            guessing(prompts, plain),
+            patch.object(TimeShare, "is_spent", property(lambda _: rng.random() < 0.6)),
+            patch.object(batch, "leave_out", wraps=batch.leave_out) as out,
+        ):
+            assert token_ids(run(engine, prompts, params, sessions=[None, job, job])) == plain
+        num_left_out = [len(call.args[1]) for call in out.call_args_list]
+        assert num_left_out.count(2) > 5 < num_left_out.count(0)
 
     def test_the_snapshot_and_the_status_tell_of_drafts(self, engine):
         run(engine, [tokens(40, "twice")], greedy())

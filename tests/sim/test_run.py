@@ -9,6 +9,7 @@ from vllm.config.model import DEFAULT_RENDERER_NUM_WORKERS
 
 from benchmarks.simulated import paper_runs
 from coda.bench.compare import compare
+from coda.bench.report import comparison
 from coda.engine.virtual.skipping import Skipping
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
@@ -70,6 +71,8 @@ def test_background_agents_leave_the_people_their_sessions_and_most_of_their_spe
     runs["without"] = run("paper", given=mixed)[0].classes["interactive"]
     alone, with_classes, without = (s.task_s.mean for s in compare(runs).standings.values())
     assert alone < with_classes < 1.5 * alone and 2 * alone < without
+    labels = [row[0] for row in comparison({"coda": [skipped]})]
+    assert "Task time of interactive agents, mean, s" in labels
 
 
 def test_a_lone_agent_takes_the_times_of_the_setup():

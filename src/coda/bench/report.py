@@ -1,6 +1,6 @@
 """Results of one load side by side, as a table and as a page of plots."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from statistics import mean
@@ -11,6 +11,7 @@ from coda.bench.compare import compare
 from coda.bench.metrics import Result
 from coda.bench.report_page import Page, Table
 from coda.bench.verdict import Runs, figure, short_run_warning, verdict
+from coda.wire import CLASSES
 
 _TIERS = {
     "gpu": ("GPU", "#2a6fbb"),
@@ -58,12 +59,23 @@ def comparison(runs: Runs) -> Table:
         ("Task time, mean, s", _LOWER, [s.task_s.mean for s in standings], 1),
         ("Task time, p50, s", _LOWER, [s.task_s.p50 for s in standings], 1),
         ("Task time, p95, s", _LOWER, [s.task_s.p95 for s in standings], 1),
+        *_class_rows(runs),
         ("Rounds per hour", _HIGHER, [s.rounds_per_hour for s in standings], 1),
         ("Longest wait, s", _LOWER, [s.longest_wait_s for s in standings], 1),
         *((label, better, _means(runs, get), scale) for label, better, get, scale in _ROWS),
     ]
     cells = ([label, *(figure(v, k) for v in values), way] for label, way, values, k in rows)
     return [["", *runs, "better is"], *cells]
+
+
+def _class_rows(runs: Runs) -> Iterator[tuple[str, str, list[float | None], float]]:
+    if not all(result.classes for results in runs.values() for result in results):
+        return
+    for name in CLASSES:
+        own = {label: [r.classes[name] for r in results] for label, results in runs.items()}
+        means_s = [standing.task_s.mean for standing in compare(own).standings.values()]
+        yield f"Task time of {name} agents, mean, s", _LOWER, means_s, 1
+        yield f"Output of {name} agents, tokens/s", _HIGHER, _means(own, lambda r: r.output_tps), 1
 
 
 def _means(runs: Runs, get: _Getter) -> list[float | None]:

@@ -115,6 +115,11 @@ def _totals(result: Result) -> Table:
         f"{result.unfinished:,} unfinished ({result.overdue:,} overdue)",
     )
     table.add_row("Output", f"{result.output_tps:,.1f} tokens/s")
+    for name, part in result.classes.items():
+        wait = format_seconds(part.longest_wait_s)
+        table.add_row(
+            f"  of {name} agents", f"{part.output_tps:,.1f} tokens/s, longest wait {wait}"
+        )
     if result.user_tps is not None:
         table.add_row("9 in 10 requests get", f"{result.user_tps:,.1f} tokens/s or more")
     if result.tokens_per_step is not None:
