@@ -14,7 +14,7 @@ from unittest.mock import patch
 from benchmarks.live import live_load
 from benchmarks.simulated import classes
 from benchmarks.simulated.classes import ALONE, JOBS, NO_CLASSES, PEOPLE, PRIORITY
-from benchmarks.simulated.simulations import real_sessions
+from benchmarks.simulated.simulations import TRACE, real_sessions
 from coda import wire
 from coda.bench import live
 from coda.bench.client import Client
@@ -45,6 +45,7 @@ def main():
     flags += [f"--dram={live_load.DRAM_BYTES}", f"--profile={live_load.profile()}"]
     environment, runs = live_load.ENVIRONMENT | {wire.ADMIN_KEY_VARIABLE: ADMIN_KEY}, {}
     with running(*CODA, "worker", live_load.model(), *flags, env=environment) as worker:
+        live_load.compile_kernels(TRACE, worker.url)
         for name in (ALONE, WITH_CLASSES, NO_CLASSES, PRIORITY):
             if name == PRIORITY:  # vLLM's own order, with the drafts left on.
                 switch = [*CODA, "switch", worker.url, "vllm-tuned"]

@@ -8,6 +8,7 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -88,3 +89,12 @@ def replay(trace: Path, url: str, load: Load) -> Result:
     words = [*SLO_FLAGS, *(f"--{name}={value}" for name, value in flags.items())]
     output = subprocess.check_output([*CODA, "bench", trace, f"--url={url}", "--json", *words])
     return msgspec.json.decode(output, type=Result)
+
+
+def compile_kernels(trace: Path, url: str) -> None:
+    """On a fresh installation the first step compiles for 15 s, which no run should hold."""
+    brief = replace(load(agents=2), warmup_s=0, duration_s=3)
+    for _ in range(20):
+        if replay(trace, url, brief).output_tps:
+            return
+    raise SystemExit("The server produced no token in a minute.")

@@ -56,22 +56,13 @@ def measure(args, preset, wanted, workers=1):
     if missing:
         is_peer = preset == program_router.NAME
         with program_router.serving() if is_peer else live_load.serving(preset, workers) as server:
-            _compile_kernels(args, server.url)
+            live_load.compile_kernels(args.trace, server.url)
             for path, load in missing:
                 result = live_load.replay(args.trace, server.url, load)
                 if result.failed:
                     raise SystemExit(f"Requests failed under {preset}: {result.errors}")
                 path.write_bytes(msgspec.json.encode(result))
     return [msgspec.json.decode(path.read_bytes(), type=Result) for path in paths]
-
-
-def _compile_kernels(args, url):
-    """On a fresh installation the first step compiles for 15 s, which no run should hold."""
-    brief = replace(live_load.load(agents=2), warmup_s=0, duration_s=3)
-    for _ in range(20):
-        if live_load.replay(args.trace, url, brief).output_tps:
-            return
-    raise SystemExit("The server produced no token in a minute.")
 
 
 def spread(values):

@@ -238,7 +238,8 @@ class Controller:
             # Nobody waits for these, so no pace bounds their steps, and none pauses another.
             unbounded = policy.override(bound_step=False)
             gate = self._build_gate(order, unbounded, lane, frontier, self._idle(True))
-            return Lane(lane, gate, gate and Admitter(lane, frontier, gate, self.counters))
+            admitter = Admitter(lane, frontier, gate, self.counters) if gate else None
+            return Lane(lane, gate, admitter)
 
         costs = step_costs(self._state_costs.prefill, self._decode_costs)
         self.classes = Classes(

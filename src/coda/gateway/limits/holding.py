@@ -106,7 +106,7 @@ class Holding(Collector):
 
     def _next(self, model: str) -> tuple[Held, list[Worker]] | None:
         """A request that waits for its own worker does not keep others from the rest."""
-        users = self._queues.get(model, {}).values()
+        users = self._queues[model].values() if model in self._queues else ()
         in_turn = (held for queue in users for held in islice(queue, _MAX_INSPECTED_PER_USER))
         for held in islice(in_turn, _MAX_INSPECTED):
             if (workers := self._with_room(held)) is not None:
