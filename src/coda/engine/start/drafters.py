@@ -56,7 +56,10 @@ def candidates(
     suffix: dict[str, Any] = {"method": "suffix", "num_speculative_tokens": most}
     if own.get("worker_cls", "auto") not in ("auto", additions.WORKER):
         suffix["suffix_decoding_corpus_tokens"] = 0  # Only Coda's worker keeps scopes apart.
-    head = {"method": "mtp", "num_speculative_tokens": head_drafts(settings.policy.drafts)}
+    head: dict[str, Any] = {
+        "method": "mtp",
+        "num_speculative_tokens": head_drafts(settings.policy.drafts),
+    }
     if settings.policy.drafts.size_drafts and is_gpu:  # The CPU's drafter cuts its own drafts.
         for drafter in (head, suffix):
             drafter["num_speculative_tokens_per_batch_size"] = size_schedule(
