@@ -54,7 +54,9 @@ def tables(plan: Plan) -> dict[str, Table]:
     def options(first: str, each: Sequence[Option]) -> Table:
         rows = (
             [
-                option.label + " (changes the output)" * option.changes_output,
+                option.label
+                + " (changes the output)" * option.changes_output
+                + " (inferred)" * (not option.runs),
                 f"{option.developers:,}",
                 f"{option.agents:,}",
                 *_task_cells(option.result.task_s),

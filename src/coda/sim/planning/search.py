@@ -77,13 +77,15 @@ class Search:
         return list(run_all(self.sessions, jobs, lambda _, job: job()))
 
     def unit(self, case: Case) -> Case:
-        """One worker alone has only its share of the rate of the host's disk."""
+        """One worker alone has its share of the background agents, and of the disk's rate."""
         if not self.is_steady:
             return case
         state = case.setup.state
         times_ms = tuple(ms * case.workers_per_host for ms in state.load.times_ms)
         setup = replace(case.setup, state=replace(state, load=Curve(state.load.sizes, times_ms)))
-        return replace(case, setup=setup, num_workers=1, num_hosts=1)
+        share = ceil(case.load.background_agents / case.num_workers)
+        load = replace(case.load, background_agents=share)
+        return replace(case, load=load, setup=setup, num_workers=1, num_hosts=1)
 
     def forecast(self, case: Case) -> Forecast:
         return Forecast.of(self.traffic, self.unit(case))
