@@ -147,7 +147,7 @@ def try_kernel(config: VllmConfig, request: Request, report: Callable[[Verdict],
 
             report(Verdict(Outcome.FAILED, f"crashed on {step.name}"))
             run_ours, out = ours.prepare(step, query, cache)
-            ratios = []
+            ratios: list[float] = []
             for _ in range(_NUM_ROUNDS if device.type == "cuda" else 1):  # A race may show late.
                 out.fill_(torch.nan)
                 if not ratios and device.type == "cuda":

@@ -11,7 +11,7 @@ A row of a product is one query head of one token. Scores are kept in base 2.
 """
 
 # Triton reads annotations as types of its own, so only constants have one.
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 
 import triton
 import triton.language as tl

@@ -58,12 +58,13 @@ class Tuning:
     def fitting(cls, card: Card, geometry: Geometry, max_query_len: int, is_fp8: bool) -> "Tuning":
         """Two programs of four warps for each multiprocessor where they fit, or else one of eight.
 
-        Widening FP8 takes registers, most of all where it is done by hand and on sm_100.
+        Widening FP8 takes registers, most of all where each warp widens a whole tile, and on sm_100.
         """
         dims, is_roomy = padded(geometry.head_size), card.shared_bytes >= 160 << 10
         rows = 128 if max_query_len * geometry.group > 64 and dims <= 128 else 64
         is_large = rows == 128 or dims > 128 or (is_fp8 and card.capability // 10 == 10)
-        is_tight = dims > 128 or (is_fp8 and not card.has_fp8) or not (is_roomy or is_large)
+        is_tight = dims > 128 or not (is_roomy or is_large)
+        is_tight |= is_fp8 and not card.multiplies_by_warp_group
         return cls(
             rows=rows,
             tile=32 if is_tight and dims >= 128 else 64,
