@@ -1,4 +1,4 @@
-"""Makes docs/dashboard.png, in about seven minutes.
+"""Makes docs/dashboard.png, in about two minutes.
 
 The gateway and the page are real. The workers are the simulator's, played in real time: the real
 scheduler, with the step times estimated for an A100. The agents are generated.
@@ -24,7 +24,7 @@ from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import GatewayConfig
-from coda.gateway.net.files import ListFile
+from coda.gateway.net.files import TextFile
 from coda.gateway.server import serve
 from coda.settings import PRESETS
 from coda.sim import setups
@@ -33,9 +33,9 @@ from coda.traces.generate import generate
 
 SETUP = setups.named("a100-qwen3-30b")
 WORKERS = ("coda", "coda", "vllm")
-USERS = ("build", "payments", "search", "web")
-LOAD = setups.fitted(Load(agents=33, scale=0.6, output_scale=0.6, max_gap_s=30), SETUP)
-RAMP_S = 60
+USERS = {"ci": wire.BACKGROUND, **dict.fromkeys(("ann", "ben", "mei", "omar"), wire.INTERACTIVE)}
+LOAD = setups.fitted(Load(agents=22, scale=0.6, output_scale=0.4, max_gap_s=10), SETUP)
+RAMP_S = 30
 ADMIN_KEY = "admin"
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
@@ -46,9 +46,9 @@ class Worker:
         self.host, self.jobs = host, jobs
         self.engine.scheduler.coda.preset_name = preset
 
-    def snapshot(self) -> wire.Snapshot:
+    def snapshot(self, seen: int) -> wire.Snapshot:
         """The simulator's GPU blocks and disk have no real bytes to report."""
-        snapshot, disk = self.engine.telemetry.full_snapshot(), self.host.disk
+        snapshot, disk = self.engine.telemetry.full_snapshot(seen=seen), self.host.disk
         size, share = SETUP.capacity.gpu_bytes, self.engine.scheduler.get_kv_cache_usage()
         snapshot.tiers["gpu"] = wire.TierUsage(int(share * size), size)
         snapshot.tiers["disk"] = wire.TierUsage(
@@ -59,14 +59,15 @@ class Worker:
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         body = await request.content.read()
         if request.path == wire.SNAPSHOT_PATH:
-            return web.Response(body=msgspec.json.encode(self.snapshot()))
+            return web.Response(body=msgspec.json.encode(self.snapshot(int(request.query["seen"]))))
         if request.path == wire.ROUND_ENDS_PATH:
             for end in msgspec.json.decode(body, type=list[wire.RoundEnd]):
                 self.engine.end_round(end.session, end.tools)
         if request.path != "/v1/completions":
             return web.json_response({"data": [{"id": "qwen3-coder"}]})
         job, tokens = self.jobs.pop(request.headers["X-Request-Id"]), asyncio.Queue()
-        job.session = request.headers[wire.SESSION_HEADER]
+        names = wire.SESSION_HEADER, wire.USER_HEADER, wire.CLASS_HEADER, wire.TAG_HEADER
+        job.session = wire.session_id(*(request.headers[name] for name in names))
         job.on_token = lambda count: tokens.put_nowait([TOKEN] * count)
         self.engine.submit(job)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -104,7 +105,7 @@ async def play(number, agent, system_tokens, client, jobs) -> None:
                 new_hash=conversation.new_hash,
             )
             headers = {
-                "x-api-key": USERS[number % len(USERS)],
+                "x-api-key": list(USERS)[number % len(USERS)],
                 "X-Request-Id": name,
                 wire.SESSION_HEADER: str(replay.number),
                 wire.TOOLS_HEADER: msgspec.json.encode(step.tools or []).decode(),
@@ -117,13 +118,13 @@ async def play(number, agent, system_tokens, client, jobs) -> None:
             await asyncio.sleep(step.gap_s)
 
 
-async def photograph(url: str, path: Path) -> None:
+async def photograph(url: str, path: Path, span_s: int) -> None:
     async with async_playwright() as playwright:
         offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         program = shutil.which("chromium")
         browser = await playwright.chromium.launch(executable_path=program, args=[offline])
         page = await browser.new_page(viewport={"width": 1280, "height": 800})
-        await page.goto(f"{url}/dashboard")
+        await page.goto(f"{url}/dashboard#span_s={span_s}")
         await page.get_by_role("textbox", name="Key").fill(ADMIN_KEY)
         await page.keyboard.press("Enter")
         await page.locator(".round").first.wait_for()
@@ -137,13 +138,14 @@ async def main(options, folder: Path) -> None:
         server = web.Server(Worker(preset, host, jobs).handle)
         listener = await asyncio.get_running_loop().create_server(server, "127.0.0.1", 0)
         urls.append(f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}")
-    (folder / "keys").write_text("".join(f"{user} user={user}\n" for user in USERS))
-    keys, workload = ListFile(folder / "keys", "keys"), Workload(generate(), LOAD)
+    tables = (f'[users.{u}]\nkeys = ["{u}"]\nclass = "{name}"\n' for u, name in USERS.items())
+    (folder / "users").write_text("version = 1\n" + "".join(tables))
+    users, workload = TextFile(folder / "users", "users"), Workload(generate(), LOAD)
     config = GatewayConfig(
         workers=urls,
         port=0,
         routing=PRESETS["coda"].routing,
-        api_key_file=keys,
+        users_file=users,
         admin_key=ADMIN_KEY,
     )
     async with (
@@ -158,7 +160,7 @@ async def main(options, folder: Path) -> None:
                 group.create_task(play(number, agent, workload.system_tokens, client, jobs))
             )
         await asyncio.sleep(options.seconds)
-        await photograph(gateway.url, options.output)
+        await photograph(gateway.url, options.output, options.seconds)
         for task in tasks:
             task.cancel()
 
@@ -166,6 +168,6 @@ async def main(options, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"))
-    parser.add_argument("--seconds", type=float, default=RAMP_S + 330)
+    parser.add_argument("--seconds", type=int, default=120)
     with tempfile.TemporaryDirectory() as folder:
         uvloop.run(main(parser.parse_args(), Path(folder)))

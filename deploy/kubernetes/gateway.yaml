@@ -11,6 +11,16 @@ spec:
     - name: http
       port: 8000
 ---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: coda-history
+spec:
+  accessModes: [ReadWriteOnce]  # A disk, and not a network file system.
+  resources:
+    requests:
+      storage: 6Gi
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,6 +42,16 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: 140
+      securityContext:
+        fsGroup: 2000
+        fsGroupChangePolicy: OnRootMismatch
+      affinity:
+        podAffinity:  # In a rollout two gateways write to the history, so they need one node.
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/name: coda-gateway
       containers:
         - name: gateway
           image: coda-gateway
@@ -41,6 +61,7 @@ spec:
             - --port=8000
             - --worker-dns=http://coda-workers:8000
             - --api-key-file=/etc/coda/api-keys
+            - --history=/var/lib/coda/history.sqlite
             - --drain-timeout=120
             - --log-format=json
           env:
@@ -82,9 +103,12 @@ spec:
                 command: [sleep, "10"]
           volumeMounts:
             - {name: keys, mountPath: /etc/coda, readOnly: true}  # A subPath would never update.
+            - {name: history, mountPath: /var/lib/coda}
       volumes:
         - name: keys
           secret:
             secretName: coda
             items:
               - {key: api-keys, path: api-keys}
+        - name: history
+          persistentVolumeClaim: {claimName: coda-history}

@@ -96,3 +96,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A policy has failed on {{ $labels.worker }}, which serves on as stock vLLM.
+
+      - alert: CodaHistoryFailing
+        expr: coda_gateway_history_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway {{ $labels.instance }} is not writing its history.

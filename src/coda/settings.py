@@ -238,7 +238,7 @@ class WorkerSettings:
 
 
 def home() -> Path:
-    """Where profiles and logs are kept."""
+    """Where profiles, logs and histories are kept."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get("CODA_HOME") or Path(cache, "coda"))
 

@@ -150,7 +150,8 @@ class TestDefaultServer:
             own = (float(re.search(rf"^vllm:{n}_total\S* (\S+)", metrics, re.M)[1]) for n in names)
             return np.array([total["prompt_tokens"], total["output_tokens"], *own])
 
-        [worker], before = workers_of(server), counts()
+        [worker] = workers_of(server)
+        before = counts()
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
         request = {"model": CPU_DEFAULT, "prompt": "A", "extra_body": {"ignore_eos": True}}
         first, *_ = client.completions.create(stream=True, max_tokens=5, **request)

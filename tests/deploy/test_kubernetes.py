@@ -69,9 +69,17 @@ def test_clients_reach_the_gateway_and_need_a_key_from_the_secret(gateway):
     service = OBJECTS["Service", "coda"]["spec"]
     assert service["selector"] == gateway.labels
     assert gateway.flags["port"] == gateway.port == service["ports"][0]["port"]
-    [mount], [volume] = gateway.container["volumeMounts"], gateway.spec["volumes"]
+    [mount, _], [volume, _] = gateway.container["volumeMounts"], gateway.spec["volumes"]
     path = Path(mount["mountPath"], volume["secret"]["items"][0]["path"])
     assert Path(gateway.flags["api_key_file"]) == path
+
+
+def test_the_history_is_on_a_claim_that_has_room_for_it(gateway):
+    [_, mount], [_, volume] = gateway.container["volumeMounts"], gateway.spec["volumes"]
+    assert Path(gateway.flags["history"]).parent == Path(mount["mountPath"])
+    claim = OBJECTS["PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]]["spec"]
+    room = parse_size(claim["resources"]["requests"]["storage"])
+    assert mount["name"] == volume["name"] and parse_size(gateway.flags["history_size"]) < room
 
 
 def test_both_sides_take_the_same_keys_from_the_secret(gateway, worker):

@@ -6,6 +6,7 @@ tests:
     input_series:
       - {series: coda_gateway_open_requests, values: 5x60}
       - {series: coda_gateway_longest_wait_seconds, values: 20x60}
+      - {series: coda_gateway_history_failing, values: 0x37 1x22}
       - {series: 'coda_gateway_worker_up{worker="a"}', values: 1x60}
       - {series: 'coda_gateway_worker_up{worker="b"}', values: 0x60}
       - {series: 'coda_gateway_worker_draining{worker="a"}', values: 0x60}
@@ -68,6 +69,7 @@ tests:
       - {series: 'coda_gateway_requests_total{status="200"}', values: 0+95x60}
       - {series: 'coda_gateway_requests_total{status="429"}', values: 0+5x60}
       - {series: coda_gateway_broken_streams_total, values: 0+5x60}
+      - {series: coda_gateway_history_failing, values: 1x60}
       - {series: coda_gateway_prompt_tokens_total, values: 0+100000x60}
       - {series: 'coda_gateway_lost_tokens_total{cause="system"}', values: 0+30000x60}
       - {series: 'coda_gateway_slo_requests_total{outcome="met"}', values: 0+70x60}
@@ -90,3 +92,4 @@ tests:
           - {labels: '{alertname="CodaWorkerLagging",worker="b"}', value: 1}
           - {labels: '{alertname="CodaPartOff",worker="b"}', value: 1}
           - {labels: '{alertname="CodaPolicyFailed",worker="a"}', value: 1}
+          - {labels: '{alertname="CodaHistoryFailing"}', value: 1}

@@ -7,7 +7,7 @@ import msgspec
 
 from coda import wire
 from coda.gateway.config import HistoryConfig
-from coda.gateway.history.routes import REQUESTS_PATH, USAGE_PATH, Answer
+from coda.gateway.history.questions import REQUESTS_PATH, USAGE_PATH, Answer
 from coda.gateway.net.files import ListFile
 from tests.gateway.answers import CHAT, Turn
 from tests.gateway.mocks import MockWorker, conversation, rig_of

@@ -9,7 +9,7 @@ import pytest
 from coda import wire
 from coda.gateway.config import Limits
 from coda.gateway.history import entry, explain, ledger, record
-from coda.gateway.history.routes import REQUESTS_PATH, USAGE_PATH
+from coda.gateway.history.questions import REQUESTS_PATH, USAGE_PATH
 from coda.gateway.workers import events
 from coda.settings import Routing
 from tests.gateway.answers import APIS, CHAT, DONE, MESSAGES, RESPONSES, Turn, chat_chunk

@@ -15,7 +15,7 @@ from coda.errors import UserError
 from coda.wire import ADMIN_KEY_VARIABLE
 
 if TYPE_CHECKING:
-    from coda.gateway.history.routes import Answer, Query
+    from coda.gateway.history.questions import Answer, Query
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT_S = 30
@@ -77,7 +77,7 @@ class Sources:
 
         import msgspec
 
-        from coda.gateway.history.routes import Answer
+        from coda.gateway.history.questions import Answer
 
         key = self.api_key or os.environ.get(ADMIN_KEY_VARIABLE) or os.environ.get(API_KEY_VARIABLE)
         url, target = url.rstrip("/").removesuffix("/v1"), urlencode(query, errors="replace")
@@ -104,8 +104,8 @@ def _from_file(path: Path, route: str, query: "Query") -> "Answer":
     import msgspec
 
     from coda.gateway.history import file
+    from coda.gateway.history.questions import QUESTIONS
     from coda.gateway.history.record import mark_cut_off
-    from coda.gateway.history.routes import QUESTIONS
     from coda.gateway.request.protocols import ApiError
 
     try:

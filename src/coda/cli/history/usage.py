@@ -61,7 +61,7 @@ def usage(
     as_json: load.Json = False,
 ) -> None:
     """Show the tokens, tasks and GPU time used, by user, team, model and day."""
-    from coda.gateway.history.routes import USAGE_PATH
+    from coda.gateway.history.questions import USAGE_PATH
     from coda.gateway.history.usage import GROUPS
 
     if as_csv and as_json:
@@ -77,7 +77,9 @@ def usage(
     for answer in answers:
         for key, used in answer.usage:
             found.setdefault(key, []).append(used)
-    rows = [{**dict(zip(groups, key, strict=True)), **_sum(found[key])} for key in sorted(found)]
+    rows: list[Row] = [
+        {**dict(zip(groups, key, strict=True)), **_sum(found[key])} for key in sorted(found)
+    ]
     total = _sum([used for parts in found.values() for used in parts])
     if as_json:
         span = {"since": str(first), "until": str(last)}

@@ -13,8 +13,8 @@ from coda.cli.history.times import parse_moment
 from coda.errors import UserError
 
 if TYPE_CHECKING:
+    from coda.gateway.history.questions import Answer
     from coda.gateway.history.record import Record
-    from coda.gateway.history.routes import Answer
 
 JSON_VERSION = 1
 _MAX_EXPLAINED = 3
@@ -43,7 +43,7 @@ def why(
     as_json: load.Json = False,
 ) -> None:
     """Explain where a request's time went, or a user's at some moment."""
-    from coda.gateway.history.routes import MAX_REQUESTS, REQUESTS_PATH
+    from coda.gateway.history.questions import MAX_REQUESTS, REQUESTS_PATH
 
     if bool(request_id) == bool(user or at):
         raise UserError("Name a request by its id, or else give --user, --at or both.")

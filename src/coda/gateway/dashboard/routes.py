@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from functools import partial
 from importlib.resources import files
+from itertools import islice
 
 from aiohttp import web
 
@@ -19,7 +20,8 @@ from coda.gateway.dashboard.trends import Json, Trends
 from coda.gateway.history import figures
 from coda.gateway.history.figures import Span
 from coda.gateway.history.keeper import History
-from coda.gateway.history.routes import MAX_TIME_S, text, visible_to, whole_number
+from coda.gateway.history.questions import MAX_TIME_S, text, whole_number
+from coda.gateway.history.routes import visible_to
 from coda.gateway.net.pages import HEADERS, send_file
 from coda.gateway.reporting.scores import Scores
 from coda.gateway.request.access import ANYONE, Access, Caller, Handler
@@ -70,8 +72,9 @@ class Dashboard:
         now = time.time()
         until = min(end or now, now)
         span = Span.covering(until - span_s, until, now)
-        trends, recent, unread = Trends(span, service_class), {}, ""
-        requests = {"sessions": views.sessions([], 0, 0), "listed": [], "exact": None}
+        trends, unread = Trends(span, service_class), ""
+        recent: dict[figures.Source, figures.Totals] = {}
+        requests: Json = {"sessions": views.sessions([], 0, 0), "listed": [], "exact": None}
         try:
             last = Span.covering(now - health.WINDOW_S, now, now)
             recent = await history.read(partial(figures.by_source, span=last))
@@ -131,6 +134,12 @@ class Dashboard:
         drawn = await search(
             lambda s: s.open_between(drawn_since_ms - timeline_s * 1000, until_ms, MAX_DRAWN)
         )
+        # The longest open requests matter most, and may have arrived before all of those.
+        oldest = [entry.id for entry in islice(self._history.ledger.open.values(), MAX_LISTED)]
+        if missing := list({*oldest} - {record.id for record in drawn}):
+            drawn += (
+                r for r in await search(lambda s: s.by_rows(missing)) if r.arrived_ms < until_ms
+            )
         exact = []
         if find:
             exact = await search(lambda s: s.by_id(find, MAX_LISTED))
@@ -148,7 +157,7 @@ class Dashboard:
     async def request(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         row = whole_number(request.query, "row", None, 2**63 - 1)
         user_id = visible_to(caller, self._config.has_keys)
-        for record in await self._history.search(user_id, lambda search: search.by_row(row)):
+        for record in await self._history.search(user_id, lambda search: search.by_rows([row])):
             return _json(views.request(record))
         raise ApiError(404, "The history does not have this request, or no longer has it.")
 

@@ -66,6 +66,7 @@ class Trends:
     def summaries(self, *fields: str) -> defaultdict[tuple[str, ...], Json]:
         """For each group of the sources that agree in these fields."""
         chosen = grouped(self.sources, *fields, "service_class")
+        found: defaultdict[tuple[str, ...], Json]
         found = defaultdict(lambda: summary(Totals(), Totals(), self.seconds))
         for key, everyone in grouped(self.sources, *fields).items():
             found[key] = summary(chosen[(*key, self.service_class)], everyone, self.seconds)

@@ -85,7 +85,7 @@ class Entry:
         waits = [account.wait for account in accounts] or ([self.wait] if self.wait else [])
         reused = _total(wait.reused_tokens for wait in waits)
         cached = round_.cached_tokens
-        if cached is None and accounts:
+        if cached is None and (accounts or reused):
             cached = sum(reused.values())
         source, place = self.source(-1), self.places[-1] if self.places else None
         last_gap_s = ended_at - (round_.last_output_at or ended_at)

@@ -78,6 +78,8 @@ def outcome(record: Record) -> str:
     status = record.status
     if record.has_failed:
         return f"{'Refused' if _was_refused(record) else 'Failed'} ({status})"
+    if status == OPEN and record.is_notable:
+        return "Open, and late" if record.met_slo is False else "Open, stalled"
     if status != 200:
         return {OPEN: "In progress", CUT_OFF: "End unknown", CLIENT_LEFT: "Client left"}[status]
     if record.met_slo is False:

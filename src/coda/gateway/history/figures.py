@@ -58,10 +58,6 @@ def work_of(record: Record) -> Counts:
     if record.task_ms is not None:
         counts["tasks"], counts["task_ms"] = 1, record.task_ms
         counts[_bin("task", record.task_ms)] = 1
-    if cause := record.loss_cause:
-        counts[f"losses:{cause}"] = 1
-        counts[f"lost_tokens:{cause}"] = record.lost_tokens
-        counts[f"lost_ms:{cause}"] = record.lost_ms
     return counts
 
 

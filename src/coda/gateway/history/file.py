@@ -29,6 +29,7 @@ _SCHEMA = (
     "CREATE INDEX requests_by_response ON requests (response_key) WHERE response_key NOT NULL",
     "CREATE INDEX requests_by_user ON requests (user_id)",
     "CREATE INDEX notable_requests ON requests (is_notable) WHERE is_notable = 1",
+    "CREATE INDEX notable_requests_by_user ON requests (user_id) WHERE is_notable = 1",
     f"CREATE TABLE sources (id INTEGER PRIMARY KEY, seen_at INTEGER, {', '.join(Source._fields)})",
     """CREATE TABLE figures (step INTEGER, at INTEGER, source INTEGER, name TEXT, value INTEGER,
         PRIMARY KEY (step, at, source, name)) WITHOUT ROWID""",
@@ -65,9 +66,9 @@ def describe(error: Exception) -> str:
 
 def connect(path: Path | None, mode: str) -> sqlite3.Connection:
     name = f"{path.absolute().as_uri()}?mode={mode}" if path else ":memory:"
-    return sqlite3.connect(
-        name, LOCK_WAIT_S, isolation_level=None, check_same_thread=False, uri=True
-    )
+    db = sqlite3.connect(name, LOCK_WAIT_S, isolation_level=None, check_same_thread=False, uri=True)
+    db.execute("PRAGMA temp_store = MEMORY")  # In a container, /tmp may be read-only.
+    return db
 
 
 def open_to_read(path: Path) -> sqlite3.Connection:

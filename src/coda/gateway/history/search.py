@@ -42,8 +42,9 @@ class Search:
     user_id: str | None = None
     """Only this user's requests are found, or everybody's if it is None."""
 
-    def by_row(self, row: int) -> list[Record]:
-        return self._select("requests WHERE id = :row", 1, row=row)
+    def by_rows(self, rows: list[int]) -> list[Record]:
+        listed = "requests NOT INDEXED WHERE id IN (SELECT value FROM json_each(:rows))"
+        return self._select(listed, len(rows), rows=str(rows))
 
     def by_id(self, text: str, limit: int) -> list[Record]:
         """By the request's id, or by the id in its answer."""
@@ -91,7 +92,7 @@ class Search:
 
     def notable(self, since_ms: int, until_ms: int, limit: int) -> list[Record]:
         """Those that missed the SLO, failed, were refused or stalled."""
-        index = "notable_requests" if self.user_id is None else "requests_by_user"
+        index = "notable_requests" if self.user_id is None else "notable_requests_by_user"
         return self._select(
             f"requests INDEXED BY {index} WHERE is_notable = 1 AND id BETWEEN :first AND :last",
             limit,

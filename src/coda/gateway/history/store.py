@@ -188,16 +188,14 @@ class Store:
         return max(num_deleted) >= _PRUNED_ROWS
 
     def _delete_oldest(self) -> bool:
-        """Requests go first, with their fine figures. The coarsest figures and the days go last."""
-        db, (*fine_steps, coarsest) = self._db, STEPS_S
+        """Figures reach no further back than requests do. The usage by day goes last."""
+        db = self._db
+        until = (file.oldest_arrival_ms(db) or time.time() * 1000) / 1000
+        if sum(self._delete_figures(step, until - step) for step in STEPS_S):
+            return True
+        # At most a few percent of a small history at once.
         if self._delete_requests(before=2**63 - 1, limit=min(self._max_bytes >> 14, _PRUNED_ROWS)):
-            until = (file.oldest_arrival_ms(db) or time.time() * 1000) / 1000
-            for step in fine_steps:
-                self._delete_figures(step, until - step)
             return True
-        if any(self._delete_figures(step, 2**62) for step in (*fine_steps, coarsest)):
-            return True
-        db.execute("DELETE FROM sources")
         return bool(db.execute("DELETE FROM days WHERE day = (SELECT min(day) FROM days)").rowcount)
 
     def _delete_requests(self, before: int, limit: int = _PRUNED_ROWS) -> int:

@@ -53,7 +53,7 @@ export function drawCharts(state, zoom) {
 
 /** The least round number from `value` up whose half is round too. */
 function roundTop(value, format) {
-  if (format === duration && value > 120) return 60 * roundTop(value / 60);
+  if (format === duration && value > 100) return 60 * roundTop(value / 60);
   const unit = 10 ** Math.floor(Math.log10(value));
   return unit * [1, 2, 3, 4, 6, 8, 10].find((step) => step * unit >= value * (1 - 1e-9));
 }
