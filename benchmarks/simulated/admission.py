@@ -16,7 +16,6 @@ from itertools import count
 from statistics import mean
 
 from benchmarks.simulated.simulations import table
-from coda.engine.virtual.skipping import Skipping
 from coda.settings import PRESETS
 from coda.sim import DEFAULT_SETUP, setups
 from coda.sim.batch import import_engine
@@ -46,7 +45,7 @@ class Crowd:
         self._num_tokens, self._with_grammars = num_tokens, with_grammars
         setup, host = replace(setup, capacity=capacity), Host(self.clock, VirtualDisk(0))
         self.worker = VirtualWorker(
-            setup, PRESETS[preset], host, skip=Skipping.NONE, by_priority=by_priority, without=()
+            setup, PRESETS[preset], host, skip=False, by_priority=by_priority, without=()
         )
         self.scheduler = self.worker.scheduler
         self.num_running = capacity.gpu_bytes // capacity.kv_bytes_per_token // num_tokens

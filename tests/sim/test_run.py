@@ -10,7 +10,6 @@ from vllm.config.model import DEFAULT_RENDERER_NUM_WORKERS
 from benchmarks.simulated import paper_runs
 from coda.bench.compare import compare
 from coda.bench.report import comparison
-from coda.engine.virtual.skipping import Skipping
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
 from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
@@ -21,11 +20,9 @@ from coda.traces.model import Round
 from testkit.command import coda
 from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments, load
 
-EXACT_AND_NONE = Skipping.EXACT, Skipping.NONE
 STOCK_FRONT_MS = MEASURED.python_ms + MEASURED.hashing_ms + MEASURED.tokenizing_ms
 
-
-def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=Skipping.LAZY):
+def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=True):
     given = given or load(8 * num_workers)
     simulation = Simulation(SESSIONS, given, setup, PRESETS[preset], num_workers, skip=skip)
     return replace(simulation.run(Slo()), wall_s=0), simulation
@@ -40,7 +37,7 @@ def history(simulation):
     ("preset", "num_workers"), [*((name, 1) for name in PRESETS), ("vllm", 2), ("coda", 2)]
 )
 def test_skipping_steps_changes_no_result(preset, num_workers):
-    (skipped, fast), (stepped, slow) = (run(preset, num_workers, skip=s) for s in EXACT_AND_NONE)
+    (skipped, fast), (stepped, slow) = (run(preset, num_workers, skip=s) for s in (True, False))
     assert skipped == stepped
     assert history(fast) == history(slow)
     assert skipped.queue_length > 1 and skipped.reuse["dram"] > 0 and skipped.reuse["disk"] > 0
@@ -50,20 +47,9 @@ def test_skipping_steps_changes_no_result(preset, num_workers):
     assert bool(fast.workers[0].engine.scheduler.coda.counters["pauses"]) == (preset == "coda")
 
 
-def test_decoding_a_block_ahead_saves_steps_and_hardly_changes_the_result():
-    given = load(5, output_scale=8, duration_s=150)
-    (lazy, fast), (exact, slow) = (
-        run(given=given, skip=s) for s in (Skipping.LAZY, Skipping.EXACT)
-    )
-    assert lazy.output_tps == pytest.approx(exact.output_tps, rel=0.03)
-    assert lazy.reuse["total"] == pytest.approx(exact.reuse["total"], abs=0.02)
-    num_steps = [s.workers[0].engine.scheduler.current_step for s in (fast, slow)]
-    assert num_steps[0] < 0.8 * num_steps[1]
-
-
 def test_background_agents_leave_the_people_their_sessions_and_most_of_their_speed():
     people, mixed = load(2), replace(load(2), background_agents=8)
-    (skipped, fast), (_, slow) = (run(given=mixed, skip=s) for s in EXACT_AND_NONE)
+    (skipped, fast), (_, slow) = (run(given=mixed, skip=s) for s in (True, False))
     assert history(fast) == history(slow)
     assert skipped.output_tps == pytest.approx(sum(r.output_tps for r in skipped.classes.values()))
     assert skipped.classes["background"].requests > 8

@@ -1,6 +1,7 @@
 """`coda trace`: describes, converts and generates traces."""
 
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,7 @@ from coda.cli.load import Json, read_sessions
 from coda.errors import UserError
 
 if TYPE_CHECKING:
+    from coda.sim.recorded_drafts import DraftStats
     from coda.traces.model import Session
     from coda.traces.stats import Stats
 
@@ -33,6 +35,13 @@ def stats(
     plot: Annotated[
         Path | None, typer.Option(help="Also draw the distributions: a .png, .svg or .pdf file.")
     ] = None,
+    drafts: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL",
+            help="Also measure suffix drafts on the logs' text, with this model's tokenizer.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Describe a workload: context growth, tool times and reuse."""
@@ -43,10 +52,26 @@ def stats(
     sessions = read_sessions(paths)
     if plot is not None:
         write_plots(sessions, plot)
+    described = describe(sessions)
+    drafted = None if drafts is None else _measure_drafts(paths or [], drafts)
     if as_json:
-        print_json(describe(sessions))
-    else:
-        _print_stats(describe(sessions))
+        return print_json(asdict(described) | ({"drafts": drafted} if drafted else {}))
+    _print_stats(described)
+    if drafted:
+        print(
+            f"\nSuffix drafts would give {drafted.tokens_per_step:.2f} tokens a step, over "
+            f"{drafted.output_tokens:,} output tokens. `coda plan --tokens-per-step` takes that."
+        )
+
+
+def _measure_drafts(paths: list[Path], tokenizer: str) -> "DraftStats":
+    from coda.traces.text import read_spans
+
+    try:
+        from coda.sim import recorded_drafts
+    except ImportError as error:
+        raise UserError(f"--drafts needs {error.name}: pip install numba tokenizers.") from None
+    return recorded_drafts.measure(read_spans(paths), recorded_drafts.load_tokenizer(tokenizer))
 
 
 @app.command()

@@ -14,7 +14,6 @@ from coda.bench.workload import Agent, Load, Step, Workload
 from coda.costs.setup import Setup
 from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.drafter import Drafter
-from coda.engine.virtual.skipping import Skipping
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import Timing
@@ -62,7 +61,7 @@ class Simulation:
         *,
         num_hosts: int = 1,
         front_end: FrontEndCosts = MEASURED,
-        skip: Skipping = Skipping.LAZY,
+        skip: bool = True,
     ) -> None:
         capacity = setup.capacity
         self.workload = Workload(sessions, setups.fitted(load, setup))

@@ -45,25 +45,10 @@ class Trace:
 
 
 def read_trace(paths: Sequence[Path]) -> Trace:
-    """A named file must be a trace. In a folder, other files are skipped and counted."""
-    notes, developers = Notes(), Developers()
+    notes = Notes()
     readers: dict[type[Reader], Reader] = {}
-    for path, is_named in _files(paths):
-        source = Source(path, notes, developers)
-        try:
-            kind = _recognise(source)
-        except UserError:
-            if is_named:
-                raise
-            source.note("Unreadable files skipped")
-            continue
-        source.line = 0
-        if kind is not None:
-            readers.setdefault(kind, kind()).read(source)
-        elif is_named:
-            raise source.error(f"{_why_unknown(source)}. {_KNOWN}")
-        else:
-            source.note("Files of no known format skipped")
+    for source, kind in sources(paths, notes):
+        readers.setdefault(kind, kind()).read(source)
     sessions = [session for reader in readers.values() for session in reader.finish() if session]
     if not sessions:
         found = f"Found no rounds in {', '.join(map(str, paths))}. {_KNOWN}"
@@ -75,6 +60,27 @@ def read_trace(paths: Sequence[Path]) -> Trace:
     if num_untimed := sum(r.gap_ms is None for session in sessions for r in session[:-1]):
         lines.append(f"Rounds with no known gap, replayed without a pause: {num_untimed:,}")
     return Trace(sessions, lines)
+
+
+def sources(paths: Sequence[Path], notes: Notes) -> Iterator[tuple[Source, type[Reader]]]:
+    """A named file must be a trace. In a folder, other files are skipped and counted."""
+    developers = Developers()
+    for path, is_named in _files(paths):
+        source = Source(path, notes, developers)
+        try:
+            kind = _recognise(source)
+        except UserError:
+            if is_named:
+                raise
+            source.note("Unreadable files skipped")
+            continue
+        source.line = 0
+        if kind is not None:
+            yield source, kind
+        elif is_named:
+            raise source.error(f"{_why_unknown(source)}. {_KNOWN}")
+        else:
+            source.note("Files of no known format skipped")
 
 
 def _files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:

@@ -1,7 +1,6 @@
 """Decode steps that the scheduler need not see, because they only append tokens."""
 
 from collections.abc import Callable, Sequence
-from enum import Enum, auto
 from typing import NamedTuple
 
 from vllm.v1.request import Request
@@ -11,18 +10,6 @@ from coda.engine.virtual.drafter import Response
 
 TOKEN = 7
 """Every simulated token. Blocks are told apart by their hashes, which the client makes up."""
-
-
-class Skipping(Enum):
-    NONE = auto()
-    EXACT = auto()
-    """The result is the same as with none."""
-    LAZY = auto()
-    """A request may also decode one block ahead of the scheduler, where memory for that is free.
-
-    That block is allocated and stored at the next real step, a fraction of a second late. With
-    drafts, some request is always near a block's end, so exact skipping would skip almost nothing.
-    """
 
 
 class Row(NamedTuple):
@@ -39,12 +26,8 @@ class Row(NamedTuple):
 class SkippedSteps:
     """A batch that decodes on by itself, until a request nears a block's end or its own."""
 
-    def __init__(self, coda: Controller, rows: Sequence[Row], lazy_tokens: int = 0) -> None:
-        """`lazy_tokens` is the size of a block, if requests may decode that far ahead."""
+    def __init__(self, coda: Controller, rows: Sequence[Row]) -> None:
         self._coda, self._rows = coda, rows
-        self._lazy_tokens = lazy_tokens
-        self._spare_blocks = coda.view.usable_blocks() if lazy_tokens else 0
-        self._allocated = [row.allocated for row in rows]
         self._names = [row.request.request_id for row in rows]
         self._last_lengths = [r.num_prompt_tokens + r.max_tokens - 1 for r, *_ in rows]
         self._lengths = [row.request.num_computed_tokens for row in rows]
@@ -55,16 +38,9 @@ class SkippedSteps:
     def start(self) -> tuple[list[int], list[int]] | None:
         """The next step's context lengths and drafts, or None if the scheduler must take it."""
         num_drafts, lengths, rows = self._num_drafts, self._lengths, self._rows
-        for i, (row, length) in enumerate(zip(rows, lengths, strict=True)):
-            if length + 1 + num_drafts >= self._last_lengths[i]:
+        for row, length, last in zip(rows, lengths, self._last_lengths, strict=True):
+            if length + 1 >= row.block_end or length + num_drafts >= min(row.allocated, last - 1):
                 return None
-            if length + 1 >= row.block_end + self._lazy_tokens:
-                return None
-            if length + num_drafts >= self._allocated[i]:
-                if self._spare_blocks <= 0:
-                    return None
-                self._spare_blocks -= 1
-                self._allocated[i] += self._lazy_tokens
         self._coda.counters["scheduled_tokens"] += (1 + num_drafts) * len(rows)
         if sizing := self._coda.sizing:
             self._gained = [row.response.step(num_drafts) if row.response else 1 for row in rows]

@@ -25,7 +25,7 @@ from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual.clock import Link
 from coda.engine.virtual.config import engine_config
 from coda.engine.virtual.drafter import Drafter, Response
-from coda.engine.virtual.skipping import TOKEN, Row, SkippedSteps, Skipping
+from coda.engine.virtual.skipping import TOKEN, Row, SkippedSteps
 from coda.engine.virtual.steps import StepTimer
 from coda.engine.virtual.tiers import Host
 from coda.settings import Policy
@@ -56,7 +56,7 @@ class Job:
 
 
 class VirtualWorker:
-    """Steps in which only tokens are appended bypass the scheduler, as far as `skip` says."""
+    """Steps in which only tokens are appended bypass the scheduler, unless `skip` is off."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class VirtualWorker:
         *,
         drafter: Drafter | None = None,
         shared_tokens: int = 0,
-        skip: Skipping = Skipping.EXACT,
+        skip: bool = True,
         is_async: bool = False,
         by_priority: bool = False,
         without: Collection[str] = ("waits",),
@@ -81,9 +81,6 @@ class VirtualWorker:
             drafter.configure(config)
         self.scheduler = _scheduler(configs, setup, host, self._wake, without)
         self.coda, self.telemetry = self.scheduler.coda, Telemetry(self.scheduler.coda)
-        # Windows and recurrent states are moved along by real steps, so they cannot lag behind.
-        is_lazy = skip is Skipping.LAZY and not (setup.layout and setup.layout.request_bytes)
-        self._lazy_tokens = self.scheduler.block_size * is_lazy
         self._jobs: dict[str, Job] = {}
         self._responses: dict[str, Response] = {}
         self._inbox: list[Callable[[], object]] = []
@@ -215,8 +212,8 @@ class VirtualWorker:
         self.end_step(step, sampled)
         running = self.scheduler.running
         is_steady = all(sampled) and self._spans.keys() == {r.request_id for r in running}
-        if running and is_steady and self._skip is not Skipping.NONE:
-            self._skipped = SkippedSteps(self.coda, [*map(self._row, running)], self._lazy_tokens)
+        if running and is_steady and self._skip:
+            self._skipped = SkippedSteps(self.coda, [*map(self._row, running)])
         self._loop()
 
     def _row(self, request: Request) -> Row:
