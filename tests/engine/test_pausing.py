@@ -23,7 +23,7 @@ def add(rig, name, num_blocks=40, **more):
     """Returns the request's arrival, followed by the time of each token."""
     rig.add(name, context(name, num_blocks), **more)
     times_ms = [rig.clock.now_ms]
-    rig.jobs[name].on_token = lambda _: times_ms.append(rig.clock.now_ms)
+    rig.jobs[name].on_token = lambda count: times_ms.extend([rig.clock.now_ms] * count)
     return times_ms
 
 
