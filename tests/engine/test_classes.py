@@ -1,12 +1,16 @@
 """Interactive and background requests on the real scheduler."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 from vllm.v1.request import RequestStatus
 
 from coda import wire
+from coda.costs.curve import Curve
+from coda.costs.decode import DecodeCosts
+from coda.engine.virtual.drafter import Drafter
 from coda.policy.reclaim import AWAY_MS
 from coda.settings import PRESETS
 from tests.engine.rig import BLOCK, DECODE, Rig, context
@@ -83,6 +87,29 @@ def test_background_work_takes_its_share_of_the_time_and_no_more(is_async, share
         return person[-1] - person[1]
 
     assert 1 - answer_ms(0) / answer_ms(6) == pytest.approx(share, abs=0.02)
+
+
+def test_drafts_are_sized_for_the_requests_that_are_in_the_step():
+    class Drafting(Rig):
+        def _worker(self, setup, policy, is_async, **options):
+            drafter = Drafter.of(setup, policy, None)
+            return super()._worker(setup, policy, is_async, drafter=drafter, **options)
+
+    def usual_drafts(num_jobs):
+        """A row's cost grows with its tokens up to 24, as where each token wakes more experts."""
+        decode = DecodeCosts(Curve((1, 24, 512), (5, 40, 45)), 0.002, 0)
+        rig, counts = Drafting("coda", gpu=600, costs=FAST, decode=decode), Counter()
+        for number in range(num_jobs):
+            background(rig, str(number), 20, output=2000)
+        rig.run_until(lambda: not rig.scheduler.waiting)
+        add(rig, "person", 2, output=900)
+        while "person" not in rig.ended:
+            for name, num_tokens in rig.step().num_scheduled_tokens.items():
+                counts[name, num_tokens - 1] += 1
+        return {name: num_drafts for (name, num_drafts), _ in counts.most_common()[::-1]}
+
+    alone, mixed = usual_drafts(0), usual_drafts(8)
+    assert alone["person"] == mixed["person"] < mixed["0"] == 7
 
 
 def test_background_requests_alone_never_sit_out_a_step():

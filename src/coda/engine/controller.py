@@ -100,7 +100,7 @@ class Controller:
             if self.view.config.speculative_config:
                 may_choose = bool(self.settings.drafter and policy.drafts.size_drafts)
                 self.sizing = Sizing(
-                    self.view, self.counters, may_choose=may_choose and not observe
+                    self.view, self.counters, self._left_out, may_choose=may_choose and not observe
                 )
                 self._mechanisms.append(self.sizing)
             self.eviction.by_class = self.classes is not None
@@ -280,6 +280,9 @@ class Controller:
         return lambda: (
             s for s in self.sessions.idle() if not self.classes or s.is_background is is_background
         )
+
+    def _left_out(self) -> Collection[Request]:
+        return self.classes.left_out if self.classes else ()
 
     def _next_in_line(self) -> Collection[Request]:
         return (self.classes and self.classes.interactive.view.waiting) or self.view.waiting

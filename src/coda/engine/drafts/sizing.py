@@ -1,7 +1,7 @@
 """Measures what each step gains from its drafts, and tells vLLM how many to draft next."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
@@ -18,8 +18,17 @@ class Sizing(Mechanism):
     Without a schedule it only counts. The CPU engine has none: its drafter cuts each draft itself.
     """
 
-    def __init__(self, view: SchedulerView, counts: Counter[str], *, may_choose: bool) -> None:
-        self._view, self._counts = view, counts
+    def __init__(
+        self,
+        view: SchedulerView,
+        counts: Counter[str],
+        left_out: Callable[[], Collection[Request]],
+        *,
+        may_choose: bool,
+    ) -> None:
+        """`left_out` gives the running requests that sit the coming step out."""
+        self._view, self._counts, self._left_out = view, counts, left_out
+        self._was_whole = True
         self._most = view.draft_schedule
         self.schedule: Sequence[int] | None = self._most
         """The number of drafts for the next step, by the number of requests in this one."""
@@ -29,8 +38,16 @@ class Sizing(Mechanism):
         self._last_output_ms = view.now_ms()
 
     def before_step(self) -> None:
-        if self.sizer:
-            self.choose([request.num_computed_tokens for request in self._view.running])
+        if not self.sizer:
+            return
+        left_out = set(self._left_out())
+        if left_out or self._was_whole:
+            self.choose([r.num_computed_tokens for r in self._view.running if r not in left_out])
+        else:
+            # The requests that now rejoin verify these drafts in their next step, which is another
+            # full one. The sizer cannot time such lone steps, and drafts cost least in them.
+            self.schedule = self._most
+        self._was_whole = not left_out
 
     def choose(self, lengths: Sequence[int]) -> None:
         if self.sizer and self._most and lengths:
