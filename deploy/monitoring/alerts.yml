@@ -16,9 +16,11 @@ groups:
         annotations:
           summary: Gateway {{ $labels.instance }} has no worker in service.
 
+      # A refusal at a limit of the user's own is no failure of the service.
       - alert: CodaRequestsFailing
         expr: |
-          sum by (job) (rate(coda_gateway_requests_total{status=~"429|5.."}[5m]))
+          (sum by (job) (rate(coda_gateway_requests_total{status=~"429|5.."}[5m]))
+            - sum by (job) (rate(coda_gateway_limited_requests_total{limit=~"daily_tokens|user_requests"}[5m])))
             / sum by (job) (rate(coda_gateway_requests_total[5m])) > 0.02
         for: 5m
         labels: {severity: critical}

@@ -16,6 +16,8 @@ tests:
       - {series: 'coda_gateway_requests_total{status="200"}', values: 0+100x60}
       - {series: 'coda_gateway_requests_total{status="499"}', values: 0+20x60}
       - {series: 'coda_gateway_requests_total{status="502"}', values: 0+1x60}
+      - {series: 'coda_gateway_requests_total{status="429"}', values: 0+30x60}
+      - {series: 'coda_gateway_limited_requests_total{limit="daily_tokens"}', values: 0+30x60}
       - {series: coda_gateway_broken_streams_total, values: 0+1x60}
       - {series: coda_gateway_prompt_tokens_total, values: 0+100000x60}
       - {series: 'coda_gateway_lost_tokens_total{cause="compaction"}', values: 0+30000x60}
@@ -68,6 +70,8 @@ tests:
       - {series: 'coda_gateway_worker_part_off{worker="b",part="disk"}', values: 1x60}
       - {series: 'coda_gateway_requests_total{status="200"}', values: 0+95x60}
       - {series: 'coda_gateway_requests_total{status="429"}', values: 0+5x60}
+      - {series: 'coda_gateway_limited_requests_total{limit="daily_tokens"}', values: 0x60}
+      - {series: 'coda_gateway_limited_requests_total{limit="model_requests"}', values: 0+5x60}
       - {series: coda_gateway_broken_streams_total, values: 0+5x60}
       - {series: coda_gateway_history_failing, values: 1x60}
       - {series: coda_gateway_prompt_tokens_total, values: 0+100000x60}

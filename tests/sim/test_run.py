@@ -22,6 +22,7 @@ from tests.sim.small import CAPACITY, DECODE, SESSIONS, SETUP, STATE, arguments,
 
 STOCK_FRONT_MS = MEASURED.python_ms + MEASURED.hashing_ms + MEASURED.tokenizing_ms
 
+
 def run(preset="coda", num_workers=1, *, given=None, setup=SETUP, skip=True):
     given = given or load(8 * num_workers)
     simulation = Simulation(SESSIONS, given, setup, PRESETS[preset], num_workers, skip=skip)

@@ -19,7 +19,7 @@ from coda.gateway.request.clients import OTHER, client_of
 from coda.gateway.request.fields import inspect
 from coda.gateway.request.identity import identify
 from coda.gateway.request.memory import Share
-from coda.gateway.request.protocols import ApiError, Endpoint, Protocol
+from coda.gateway.request.protocols import ApiError, Endpoint, Protocol, UserLimitError
 from coda.gateway.workers.catalog import ANY_MODEL, Model
 from coda.gateway.workers.events import Round
 from coda.gateway.workers.pool import Pool
@@ -114,6 +114,7 @@ def refused_round(client: Client, endpoint: Endpoint, caller: Caller, error: Api
         ended_at=now,
         status=error.status,
         failure=error.note,
+        is_at_user_limit=isinstance(error, UserLimitError),
     )
 
 

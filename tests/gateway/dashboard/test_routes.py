@@ -12,7 +12,7 @@ from coda import wire
 from coda.gateway.config import MIB, Limits
 from coda.gateway.history import figures
 from coda.gateway.history.ledger import Changes
-from coda.gateway.history.record import Record
+from coda.gateway.history.record import ID_TIME_SHIFT, Record
 from coda.gateway.history.store import Batch, Store
 from coda.gateway.reporting.logs import JsonFormatter
 from coda.settings import Routing, Slo
@@ -31,6 +31,7 @@ from tests.gateway.history.rig import (
     play,
 )
 from tests.gateway.mocks import MockWorker, conversation, hang, rig_of, stay_queued, until
+from tests.gateway.test_users import user, users_file
 
 LENIENT = Slo(ttft_s=60, tbt_ms=60_000)
 STREAM = conversation(CHAT, stream=True)
@@ -152,6 +153,42 @@ async def test_health_line_names_what_is_wrong_and_ignores_background_work():
         await rig.workers[1].kill()
         await until(lambda: not any(rig.available))
         assert "The service is down." in (await health())[1]
+
+
+@pytest.mark.parametrize("limit", ["daily-tokens = 0", "max-open-requests = 0"])
+async def test_user_at_their_own_limit_is_no_fault_of_the_service(limit, tmp_path):
+    file = users_file(tmp_path, user("ann", limit) + user("bob"))
+    async with rig_of(1, slo=LENIENT, users_file=file) as rig:
+        await play(rig, "sk-bob")
+        assert (await rig.post(headers=bearer("sk-ann"))).status == 429
+        state = await get(rig, key="sk-ann")
+        assert (state["health"]["tone"], state["total"]["attainment"]) == ("good", 1)
+        assert [request["outcome"] for request in state["listed"]] == ["Refused (429)"]
+        assert await rig.metric("slo_requests_total", "sk-bob", outcome="missed") == 0
+
+
+async def test_paused_background_requests_do_not_crowd_people_out_of_the_page(tmp_path):
+    path, began_ms, changes = tmp_path / "history", int(time.time() * 1000) - 30_000, Changes()
+    for number in range(61):
+        paused_ms = 20_000 if number else 3_000
+        record = Record(
+            id=began_ms + number << ID_TIME_SHIFT,
+            arrived_ms=began_ms + number,
+            user="ci" if number else "ann",
+            service_class=wire.CLASSES[number > 0],
+            status=200,
+            duration_ms=paused_ms,
+            parts_ms={"paused": paused_ms},
+        )
+        changes.records[record.id] = record
+    store = Store(path, 86400, MIB)
+    store.write([Batch.of(changes)])
+    store.close(is_sound=True)
+    async with rig_of(1, **in_file(path)) as rig:
+        people, jobs = [await get(rig, **{"class": name}) for name in wire.CLASSES]
+    assert [request["user"] for request in people["listed"]] == ["ann"]
+    assert {session["user"] for session in people["sessions"]["shown"]} == {"ann", "ci"}
+    assert {session["user"] for session in jobs["sessions"]["shown"]} == {"ci"}
 
 
 async def test_open_requests_count_at_once_and_only_once():

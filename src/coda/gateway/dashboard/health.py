@@ -59,9 +59,10 @@ def _workers_out(workers: Sequence[Worker]) -> Iterator[str]:
 def _poor_service(people: Totals, longest_wait_s: float) -> Iterator[str]:
     if people.attainment is not None and people.attainment < TARGET_ATTAINMENT:
         yield _attainment(people)
-    num_failing = people["refused"] + people["failed"]
-    if num_failing > MAX_FAILING_SHARE * people["requests"]:
-        yield f"{num_failing:,} of {plural(people['requests'], 'request')} failed or were refused."
+    num_failing = people["refused"] + people["failed"] - people["excused"]
+    num_requests = people["requests"] - people["excused"]
+    if num_failing > MAX_FAILING_SHARE * num_requests:
+        yield f"{num_failing:,} of {plural(num_requests, 'request')} failed or were refused."
     if longest_wait_s > MAX_WAIT_S:
         yield f"A request has had no token for {duration(longest_wait_s * 1000)}."
 

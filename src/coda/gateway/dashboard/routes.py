@@ -74,12 +74,12 @@ class Dashboard:
         span = Span.covering(until - span_s, until, now)
         trends, unread = Trends(span, service_class), ""
         recent: dict[figures.Source, figures.Totals] = {}
-        requests: Json = {"sessions": views.sessions([], 0, 0), "listed": [], "exact": None}
+        requests: Json = {"sessions": {"total": 0, "shown": []}, "listed": [], "exact": None}
         try:
             last = Span.covering(now - health.WINDOW_S, now, now)
             recent = await history.read(partial(figures.by_source, span=last))
             trends = await self._trends(span, service_class, now)
-            requests = await self._requests(user_id, find, until, span_s, timeline_s)
+            requests = await self._requests(user_id, find, until, span_s, timeline_s, service_class)
         except ApiError as error:
             unread = error.message
         ledger, slo = history.ledger, config.slo
@@ -125,7 +125,13 @@ class Dashboard:
         return trends
 
     async def _requests(
-        self, user_id: str | None, find: str | None, until: float, span_s: int, timeline_s: int
+        self,
+        user_id: str | None,
+        find: str | None,
+        until: float,
+        span_s: int,
+        timeline_s: int,
+        service_class: str,
     ) -> Json:
         search = partial(self._history.search, user_id)
         until_ms = int(until * 1000)
@@ -149,7 +155,7 @@ class Dashboard:
         else:
             listed = await search(lambda s: s.notable(since_ms, until_ms, MAX_LISTED))
         return {
-            "sessions": views.sessions(drawn, drawn_since_ms, until_ms),
+            "sessions": views.sessions(drawn, drawn_since_ms, until_ms, service_class),
             "listed": [views.listed(record) for record in listed[:MAX_LISTED]],
             "exact": str(exact[0].id) if exact else None,
         }

@@ -71,8 +71,13 @@ def _state(worker: Worker) -> Json:
     return state
 
 
-def sessions(records: Iterable[Record], since_ms: float, until_ms: float) -> Json:
-    """The sessions that were active in the span. Of too many, keep those that waited longest."""
+def sessions(
+    records: Iterable[Record], since_ms: float, until_ms: float, service_class: str
+) -> Json:
+    """The sessions that were active in the span.
+
+    Of too many, those of `service_class` are kept first, and then those that waited longest.
+    """
     rows: defaultdict[str, list[Record]] = defaultdict(list)
     longest_ms: dict[str, int] = {}
     for record in records:
@@ -81,7 +86,11 @@ def sessions(records: Iterable[Record], since_ms: float, until_ms: float) -> Jso
         if record.ended_ms >= since_ms:
             waited_ms = record.duration_ms - record.parts_ms.get("decode", 0)
             longest_ms[key] = max(waited_ms, longest_ms.get(key, 0))
-    chosen = heapq.nlargest(MAX_SESSIONS, longest_ms, key=longest_ms.__getitem__)
+    chosen = heapq.nlargest(
+        MAX_SESSIONS,
+        longest_ms,
+        key=lambda key: (rows[key][0].service_class == service_class, longest_ms[key]),
+    )
     shown = [_session(key, rows[key][:MAX_ROUNDS][::-1], until_ms) for key in chosen]
     shown.sort(key=lambda row: (row["user"], row["key"]))
     return {"total": len(longest_ms), "shown": shown}

@@ -41,6 +41,8 @@ def outcome_of(record: Record) -> Counts:
         counts["met" if record.met_slo else "missed"] = 1
     if record.status in REFUSALS:
         counts["refused"] = 1
+        if record.met_slo is None:  # It is background work, or its user is at their own limit.
+            counts["excused"] = 1
     elif record.status >= 500:
         counts["failed"] = 1
     if record.first_token_ms is not None:

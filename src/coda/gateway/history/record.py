@@ -105,7 +105,9 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
 
     @property
     def is_notable(self) -> bool:
-        return self.met_slo is False or self.has_failed or self.has_stalled
+        """Background requests are meant to be paused, and would crowd the others out of a list."""
+        has_stalled = self.has_stalled and self.service_class == wire.INTERACTIVE
+        return self.met_slo is False or self.has_failed or has_stalled
 
 
 def mark_cut_off(records: list[Record], run: int | None) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from coda.gateway.history.record import Record
 from coda.gateway.history.usage import Usage
 from coda.gateway.request.access import Caller
-from coda.gateway.request.protocols import BUDGET_SPENT, ApiError
+from coda.gateway.request.protocols import BUDGET_SPENT, UserLimitError
 from coda.gateway.workers.events import CLIENT_LEFT
 
 DAY_S = 86_400
@@ -38,8 +38,7 @@ class Budgets:
         budget = caller.daily_tokens
         if budget is not None and (used := self._today()[caller.id]) >= budget:
             hours, minutes = divmod(int(-time.time() % DAY_S) // 60 + 1, 60)
-            raise ApiError(
-                429,
+            raise UserLimitError(
                 f"Your daily budget of {budget:,} tokens (daily-tokens) is spent: you have used "
                 f"{used:,}. It is renewed at 00:00 UTC, in {hours} h {minutes} min.",
                 code=BUDGET_SPENT,

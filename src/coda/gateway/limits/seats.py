@@ -15,7 +15,7 @@ from coda.gateway.config import GatewayConfig
 from coda.gateway.limits.budgets import Budgets
 from coda.gateway.request.access import Caller
 from coda.gateway.request.memory import Budget
-from coda.gateway.request.protocols import ApiError
+from coda.gateway.request.protocols import ApiError, UserLimitError
 from coda.gateway.workers.catalog import Catalog, Model, window_of
 from coda.gateway.workers.worker import Worker
 
@@ -57,8 +57,9 @@ class Seats(Collector):
                 self._refusals["daily_tokens"] += 1
                 raise
             if (most := caller.max_open_requests) is not None and self._by_user[caller.id] >= most:
+                self._refusals["user_requests"] += 1
                 cause = f"You have reached your limit of {most} open requests (max-open-requests)."
-                raise self._refusal("user_requests", cause)
+                raise UserLimitError(f"{cause} Retry shortly.", code="rate_limit_exceeded")
         if not self._has_room(_ARRIVING, caller.id, most := self._limits.max_requests):
             cause = f"The gateway is receiving {most} requests already (--max-requests)."
             raise self._refusal("arriving_requests", cause)

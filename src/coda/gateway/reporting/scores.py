@@ -20,9 +20,9 @@ WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
 def meets_slo(round_: Round, slo: Slo, now: float) -> bool | None:
     """None if it is too early to say, if the request was bad, or if its client left on time.
 
-    Also None for a background request, which nobody waits for.
+    Also None for a background request, which nobody waits for, and at a limit of the user's own.
     """
-    if round_.service_class == wire.BACKGROUND:
+    if round_.service_class == wire.BACKGROUND or round_.is_at_user_limit:
         return None
     status, first = round_.status, round_.first_token_at
     if round_.ended_at is not None:

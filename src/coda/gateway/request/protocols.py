@@ -72,6 +72,13 @@ class ApiError(Exception):
         return protocol.error_body(self)
 
 
+class UserLimitError(ApiError):
+    """A 429 at a limit of the user's own. It says nothing about the state of the service."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(429, message, code=code)
+
+
 class _Detail(msgspec.Struct):
     message: str
     type: object = None

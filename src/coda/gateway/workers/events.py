@@ -87,6 +87,8 @@ class Round:
     """200 for a finished turn. A stream that broke has its error's status, whatever HTTP said."""
     failure: str = ""
     """From `ApiError.note`."""
+    is_at_user_limit: bool = False
+    """It was refused at its user's own limit on open requests, or daily budget."""
 
     def note_output(self, num_tokens: int) -> None:
         """A piece of a stream has arrived, which brings its output to `num_tokens`."""

@@ -18,7 +18,7 @@ export function drawTimeline({ sessions, until, sees_all }, open) {
   const whose = sees_all ? "" : ", yours only";
   $("#sessions-summary").textContent =
     total > shown.length
-      ? `The ${shown.length} of ${count(total)} that waited longest${whose}`
+      ? `The ${shown.length} of ${count(total)} that waited longest, ${view.class} ones first${whose}`
       : total ? `${count(total)} active${whose}` : "";
   $("#rows").hidden = $("#axis").hidden = $("#timeline .legend").hidden = total === 0;
   $("#no-sessions").hidden = total > 0;
