@@ -62,6 +62,12 @@ def test_background_agents_leave_the_people_their_sessions_and_most_of_their_spe
     assert "Task time of interactive agents, mean, s" in labels
 
 
+def test_a_worker_learns_which_tools_its_idle_sessions_called():
+    _, simulation = run(given=load(4, duration_s=10))
+    idle = list(simulation.workers[0].engine.coda.sessions.idle())
+    assert idle and all(session.tools in (("Bash",), ("Read",)) for session in idle)
+
+
 def test_a_lone_agent_takes_the_times_of_the_setup():
     session = [Round(200, 10, (), 3000), Round(250, 4)]
     given = load(1, scale=1, warmup_s=0, duration_s=5)

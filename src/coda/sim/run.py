@@ -140,7 +140,7 @@ class Simulation:
             conversation.block_hashes = job.block_hashes
             self._placement.finish(ticket, prompt_tokens=step.prompt_tokens)
             if step.tools is not None:
-                clock.after(NETWORK_MS, partial(engine.end_round, worker_session, step.tools))
+                clock.after(NETWORK_MS, partial(engine.end_round, session, step.tools))
             clock.after(step.gap_s * 1e3, partial(self._send, agent, script))
 
         job = Job(
