@@ -8,7 +8,7 @@ from coda.gateway.config import Limits
 from coda.gateway.reporting.scores import meets_slo
 from coda.gateway.workers.events import CLIENT_LEFT, Round
 from coda.settings import Routing, Slo
-from tests.gateway.answers import APIS, CHAT, RESPONSES, chat_chunk
+from tests.gateway.answers import APIS, CHAT, DONE, RESPONSES, chat_chunk
 from tests.gateway.mocks import (
     MockWorker,
     conversation,
@@ -105,6 +105,24 @@ async def test_tokens_count_while_they_stream():
         for _ in range(7):
             await response.content.readuntil(b"\n\n")
         assert await rig.metric("output_tokens_total") == 7
+
+
+async def test_stream_of_drafts_without_usage_is_judged_by_its_workers_count():
+    async def script(seen):
+        await seen.stream(chat_chunk({"content": "many tokens at once"}))
+        await asyncio.sleep(0.05)
+        account = wire.Account(wire.Wait(tag=seen.request.headers[wire.TAG_HEADER]), 60_000)
+        await seen.stream(chat_chunk({"content": "and more"}), DONE)
+        await asyncio.sleep(0.05)
+        seen.worker.snapshot["accounts"] = [account]
+        return seen.response
+
+    worker = MockWorker({"accounts": []}, script)
+    async with rig_of([worker], slo=Slo(ttft_s=60, tbt_ms=1)) as rig:
+        await rig.round(CHAT, stream())
+        await worker.published()
+        assert await rig.metric("output_tokens_total") == 60_000
+        assert await rig.metric("slo_requests_total", outcome="met") == 1
 
 
 async def test_refused_request_misses():

@@ -208,7 +208,8 @@ class Metrics(Collector):
 
 def _tallies(scope: str, rows: Iterable[tuple[list[str], Tally]], *labels: str) -> Iterable[Metric]:
     slo = _counter(scope + "slo_requests", "Requests judged by the SLO.", *labels, "outcome")
-    tokens = _counter(scope + "output_tokens", "Tokens generated.", *labels)
+    about = "Tokens generated. Of stock vLLM's streams without usage, an estimate: their events."
+    tokens = _counter(scope + "output_tokens", about, *labels)
     ttft = HistogramMetricFamily(
         f"{_PREFIX}{scope}ttft_seconds", "A stream's time to its first token.", labels=labels
     )

@@ -6,6 +6,7 @@ gateway times both itself, so stock workers and Coda's are measured alike.
 
 import time
 from bisect import bisect_left
+from collections import deque
 from dataclasses import dataclass, field
 
 from coda import wire
@@ -15,6 +16,8 @@ from coda.settings import Slo
 
 TTFT_BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64, 125, 250)
 WAIT_CAUSES = ("intake", "busy", "memory", "order", "loading", "prefill")
+ACCOUNT_WAIT_S = 5.0
+"""How long an ended stream without usage waits for its worker's count of tokens."""
 
 
 def meets_slo(round_: Round, slo: Slo, now: float) -> bool | None:
@@ -79,6 +82,8 @@ class Scores(Observer):
         self.fleet = Tally()
         self._workers: dict[Worker, WorkerScores] = {}
         self._open: dict[Round, _Open] = {}
+        self._estimated: deque[tuple[Round, _Open]] = deque()
+        """Ended rounds into which the history's ledger is about to put their workers' counts."""
 
     def of(self, worker: Worker) -> WorkerScores:
         """Call this only for a worker that is in the pool, or its entry would never be removed."""
@@ -91,6 +96,7 @@ class Scores(Observer):
         now = time.monotonic()
         for round_, entry in self._open.items():
             self._count(round_, entry, now)
+        self._count_accounted(now)
 
     def longest_wait_s(self) -> float:
         """The age of the oldest interactive stream that has no token yet."""
@@ -122,7 +128,15 @@ class Scores(Observer):
             tally.ttft_counts[bisect_left(TTFT_BOUNDS_S, ttft_s)] += 1
 
     def round_ended(self, round_: Round) -> None:
-        self._count(round_, self._open.pop(round_), time.monotonic())
+        entry, now = self._open.pop(round_), time.monotonic()
+        snapshot = round_.decision.worker.snapshot if round_.decision else None
+        has_accounts = snapshot is not None and snapshot.accounts is not None
+        # With drafts one event holds several tokens, so a count of events would be too low.
+        if has_accounts and round_.is_output_estimated and round_.first_token_at is not None:
+            self._estimated.append((round_, entry))
+        else:
+            self._count(round_, entry, now)
+        self._count_accounted(now)
 
     def snapshot_taken(self, worker: Worker, snapshot: wire.Snapshot) -> None:
         scores = self.of(worker)
@@ -135,6 +149,14 @@ class Scores(Observer):
 
     def worker_removed(self, worker: Worker) -> None:
         self._workers.pop(worker, None)
+
+    def _count_accounted(self, now: float) -> None:
+        while self._estimated:
+            round_, entry = self._estimated[0]
+            if round_.is_output_estimated and now < (round_.ended_at or 0) + ACCOUNT_WAIT_S:
+                return
+            self._estimated.popleft()
+            self._count(round_, entry, now)
 
     def _count(self, round_: Round, entry: _Open, now: float) -> None:
         if (num_new := round_.output_tokens - entry.output_tokens) > 0:
