@@ -1,11 +1,14 @@
-"""What the real agents do at a user's limits."""
+"""What the real agents do at a user's limits and the gateway's."""
 
 import asyncio
 
 import pytest
 
-from tests.clients.agents import KEY, LAST_WORDS, START, next_turn, run_agent
-from tests.gateway.answers import CHAT
+from coda.gateway.config import Limits
+from coda.gateway.request.identity import codex_request_kind
+from tests.clients.agents import KEY, LAST_WORDS, START, next_turn, run_agent, shell_call
+from tests.clients.long_session import FILLER, SUMMARY
+from tests.gateway.answers import CHAT, Turn
 from tests.gateway.mocks import MockWorker, conversation, hang_mid_stream, rig_of, until
 from tests.gateway.test_users import users_file
 
@@ -36,3 +39,17 @@ async def test_agent_waits_out_a_limit_on_open_requests(agent, programs, tmp_pat
         await asyncio.sleep(1)
         other.close()
         assert LAST_WORDS in await running
+
+
+async def test_codex_compacts_a_conversation_that_outgrows_the_largest_body(programs, tmp_path):
+    def script(seen):
+        if codex_request_kind(seen.request.headers) == "compaction":
+            return seen.answer(Turn(SUMMARY))
+        if SUMMARY.encode() in seen.body:
+            return seen.answer(Turn(LAST_WORDS))
+        return seen.answer(Turn("Running.", [shell_call("codex", FILLER)]))
+
+    limits = Limits(max_body_bytes=80_000)
+    async with rig_of([MockWorker(script=script)], api_keys=[KEY], limits=limits) as rig:
+        assert LAST_WORDS in await run_agent("codex", programs, rig.url, tmp_path)
+        assert await rig.metric("adaptations_total", KEY, adaptation="overflow") >= 1

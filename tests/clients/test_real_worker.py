@@ -58,6 +58,17 @@ async def test_real_worker_accepts_the_agents_requests(agent, programs, server_u
             assert (await response.json())["input_tokens"] > 0
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_what_the_real_engine_and_tokenizer_refuse_is_adapted(server_url, stream):
+    """This model has no reasoning parser, without which the engine refuses a thinking budget."""
+    api, thinking = Dialect(MESSAGES), {"type": "enabled", "budget_tokens": 1024}
+    body = api.request(api.say("user", "Say yes \ud83d"), thinking=thinking, stream=stream)
+    body |= {"max_tokens": 32_000, "stop_sequences": [" ", "e", "."]}
+    async with aiohttp.ClientSession(server_url, headers={"x-api-key": KEY}) as client:
+        text = await (await client.post(MESSAGES, json=body)).text()
+    assert re.search('"stop_reason":"(stop_sequence|end_turn)"', text), text
+
+
 async def test_gateway_finds_out_what_the_real_worker_takes(server_url):
     """This model's template keeps a later system message in place, and has no developer role."""
 

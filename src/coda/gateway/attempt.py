@@ -11,6 +11,7 @@ from coda.gateway.calls import Call
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.client import Client
 from coda.gateway.net.link import Connection, LinkError
+from coda.gateway.request.body import Body
 from coda.gateway.request.protocols import SSE_COMMENT, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import EventSplitter, Reply
 from coda.gateway.workers.events import Round
@@ -54,7 +55,7 @@ class Attempt:
         worker: Worker,
         round_: Round,
         config: GatewayConfig,
-        on_sent: Callable[[bytes | bytearray], None],
+        on_sent: Callable[[Body], None],
         on_first_output: Callable[[], None],
     ) -> None:
         self.reply = Reply(call.endpoint.protocol)
@@ -77,9 +78,11 @@ class Attempt:
             try:
                 return await self._exchange()
             except WorkerError as error:
-                # Only a refusal by HTTP status leaves no trace in `reply` of the first try.
-                if self.reply.failure or not await adapting.retry(self._worker, error):
+                if not (self.can_retry and await adapting.retry(self._worker, error)):
                     raise
+            # What the engine itself refuses comes as the first event of a stream.
+            self.reply.reset()
+            self._splitter = EventSplitter()
 
     async def _exchange(self) -> web.StreamResponse:
         call, worker, body = self._call, self._worker, self._call.body
@@ -89,7 +92,7 @@ class Attempt:
             connection.send(
                 call.endpoint.method, call.target, call.headers, body.adapted or body.data
             )
-            self._on_sent(body.adapted or body.data)
+            self._on_sent(body)
             if call.wants_stream:
                 self._tick(connection)
             await self._wait_for_status(connection)

@@ -138,7 +138,8 @@ def prepare_call(
         return call
     if endpoint.method == "GET":
         return call
-    fields, model_name, body.data = inspect(body.data, pool.models.served_name)
+    received = body.data
+    fields, model_name, body.data = inspect(received, pool.models.served_name)
     if not endpoint.generates:
         call.model = seat.seats.find(caller, model_name)
         return call
@@ -154,6 +155,8 @@ def prepare_call(
     call.model = seat.seats.assign(seat, model_name, call.service_class, call.size, call.pinned)
     if seat.has_overflowed:
         _, _, body.data = inspect(body.data, lambda _: call.model.listed_as)
+    if body.data is received:
+        body.keep_fields(fields)
     if call.pinned is None:
         identity = identify(caller.id, call.model.name, headers, fields, pool.knows_session)
         call.session, call.is_side_call, call.names_session = identity

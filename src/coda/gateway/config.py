@@ -18,6 +18,7 @@ class Adaptation(StrEnum):
     MEDIA = "media"
     ITEMS = "items"
     TOOLS = "tools"
+    SETTINGS = "settings"
     OVERFLOW = "overflow"
 
 

@@ -18,6 +18,7 @@ from coda.gateway.prefixes.tracker import Hints, PrefixTracker
 from coda.gateway.reporting.metrics import Metrics
 from coda.gateway.reporting.recorder import Recorder
 from coda.gateway.request.access import ANYONE
+from coda.gateway.request.body import Body
 from coda.gateway.request.identity import asks_for_compaction
 from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import Reply
@@ -195,12 +196,12 @@ class Relay:
     def _new_attempt(self, worker: Worker, ticket: Ticket[Worker] | None) -> Attempt:
         round_, call = self._round, self._call
 
-        def on_sent(body: bytes | bytearray) -> None:
+        def on_sent(body: Body) -> None:
             if ticket:
                 compacts = asks_for_compaction(self._client.request.headers)
                 continues = call.pinned is not None
                 hints = Hints(call.endpoint.protocol, call.names_session, continues, compacts)
-                self._shared.prefixes.note_sent(round_, hints, body)
+                self._shared.prefixes.note_sent(round_, hints, body.take_sent())
 
         def on_first_output() -> None:
             if ticket:

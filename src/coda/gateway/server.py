@@ -172,6 +172,8 @@ class Gateway:
                     refused = refused_round(client, endpoint, seat.caller, error)
                     refused.model, refused.service_class = seat.asked
                     self.observers.notify_soon("request_refused", refused)
+                if events := self._shared.adapter.answer_too_large(client, seat.caller.id, error):
+                    return web.Response(body=events, content_type="text/event-stream")
                 raise
             return await Relay(self._shared, client, call).run()
         finally:

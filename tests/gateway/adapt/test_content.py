@@ -85,6 +85,35 @@ async def test_broken_image_costs_only_its_own_conversation_the_images(api):
             assert (LEFT_OUT.encode() in seen.body) == (data == "broken")
 
 
+@pytest.mark.parametrize("status", [422, 500])
+async def test_link_that_cannot_be_fetched_costs_no_inline_image(api, status):
+    async def script(seen):
+        if url.encode() + b'"' not in seen.body:
+            return await seen.answer()
+        return web.json_response({"error": {"message": "Cannot connect to host"}}, status=status)
+
+    url = "https://images.invalid/a.png"
+    link = {
+        CHAT: {"type": "image_url", "image_url": {"url": url}},
+        MESSAGES: {"type": "image", "source": {"type": "url", "url": url}},
+        RESPONSES: {"type": "input_image", "image_url": url},
+    }[api.path]
+    body = api.request(api.say("user", [api.part("image")]), api.tool_round("a", [link]))
+    async with rig_of([MockWorker(script=script)]) as rig:
+        seen = await accepted(rig, api.path, body)
+    assert DATA.encode() in seen.body and f"could not be fetched: {url}]".encode() in seen.body
+
+
+async def test_workers_own_failure_costs_no_image():
+    async def script(seen):
+        return web.json_response({"error": {"message": "The engine is dead."}}, status=500)
+
+    api = Dialect(CHAT)
+    async with rig_of([MockWorker(script=script)]) as rig:
+        response = await rig.post(CHAT, api.request(api.say("user", [api.part("image")])))
+        assert (response.status, len(rig.workers[0].seen)) == (500, 1)
+
+
 async def test_worker_that_restarts_with_another_model_gets_images_again():
     api, worker = Dialect(CHAT), seeing(limit=0)
     body = api.request(api.say("user", [api.part("image")]))
@@ -140,6 +169,31 @@ async def test_items_of_unknown_types_are_shown_as_text(strict):
         assert await rig.metric("adaptations_total", adaptation="items") == 5
 
 
+async def test_odd_result_of_a_tool_never_ends_a_session(api, strict):
+    start = api.say("user", "Fix it.") + api.tool_round("a")
+    async with rig_of([strict]) as rig:
+        first = await accepted(rig, api.path, api.request(start))
+        for result, shown in (
+            ("Cut inside \ud83d", "Cut inside \ufffd"),
+            ({"lines": 3}, '{"lines":3}'),
+            (["one", "two"], '["one","two"]'),
+            (None, ""),
+        ):
+            seen = await accepted(rig, api.path, api.request(start, api.tool_round("b", result)))
+            assert extends(seen, first)
+            assert f"<tool_response>\n{shown}\n</tool_response>" in await strict.prompt_of(seen)
+
+
+async def test_another_providers_refusal_and_reasoning_are_shown_as_text(strict):
+    api = Dialect(RESPONSES)
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "Not the moss."}]}
+    thought = {"type": "reasoning", "summary": [], "content": [{"type": "text", "text": "moss"}]}
+    async with rig_of([strict]) as rig:
+        for item in (refusal | {"type": "message", "id": "m", "status": "completed"}, thought):
+            body = api.request(api.say("user", "Fix it."), [item], api.tool_round("a"))
+            assert "moss" in await strict.prompt_of(await accepted(rig, RESPONSES, body))
+
+
 async def test_tool_with_a_grammar_is_served_as_a_free_form_one(strict):
     responses, chat = Dialect(RESPONSES), Dialect(CHAT)
     question = chat.say("user", "Fix it.")
@@ -172,11 +226,13 @@ async def test_tool_that_nothing_here_runs_is_withheld_unless_it_is_the_only_one
         assert (await rig.post(api.path, body | {"tools": [search]})).status == 400
 
 
-async def test_anthropics_own_shell_tool_gets_a_schema(strict):
+async def test_tool_without_a_schema_gets_one(strict):
     api, bash = Dialect(MESSAGES), {"type": "bash_20250124", "name": "bash"}
     async with rig_of([strict]) as rig:
         seen = await accepted(rig, MESSAGES, api.request(api.say("user", "Hi"), tools=[bash]))
-    assert '"command": {"type": "string"}' in await strict.prompt_of(seen)
+        assert '"command": {"type": "string"}' in await strict.prompt_of(seen)
+        body = api.request(api.say("user", "Hi"), tools=[{"name": "ping"}])
+        assert '"name": "ping"' in await strict.prompt_of(await accepted(rig, MESSAGES, body))
 
 
 @pytest.mark.parametrize("off", [Adaptation.MEDIA, Adaptation.TOOLS, Adaptation.ITEMS])

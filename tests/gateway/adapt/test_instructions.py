@@ -106,6 +106,20 @@ async def test_instruction_after_a_stored_response_is_a_later_one():
     assert message["role"] == "user" and PLAN in message["content"][0]["text"]
 
 
+async def test_conversation_whose_start_was_cut_off_gets_a_user_if_it_needs_one(
+    api, strict, lenient
+):
+    async with rig_of([strict]) as rig:
+        first = await accepted(rig, api.path, api.request(api.tool_round("a")))
+        turns = api.tool_round("a"), api.tool_round("b")
+        assert extends(await accepted(rig, api.path, api.request(*turns)), first)
+        prompt = await strict.prompt_of(first)
+        assert prompt.index("Be brief.") < prompt.index("no message from") < prompt.index("read a.")
+    async with rig_of([lenient]) as rig:
+        body = api.request(api.tool_round("a"))
+        assert (await accepted(rig, api.path, body)).body == json.dumps(body).encode()
+
+
 async def test_all_gateways_send_the_same_bytes_whatever_they_have_learnt(api, strict):
     image = api.tool_round("a", [api.part("image"), api.part("pdf")])
     body = api.request(api.say("user", "Fix it."), image, api.say("system", PLAN))

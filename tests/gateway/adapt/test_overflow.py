@@ -7,7 +7,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from coda.gateway.config import Adaptation
+from coda.gateway.config import Adaptation, Limits
 from tests.gateway.adapt.dialects import Dialect
 from tests.gateway.answers import CHAT, MESSAGES, RESPONSES, documents
 from tests.gateway.mocks import MockWorker, conversation, rig_of
@@ -98,6 +98,21 @@ async def test_codex_is_led_to_compact_within_its_turn_but_never_in_a_loop(stric
         ):
             assert failed["error"]["code"] == CODE
         assert (await ending("turn", "t:1", question, api.tool_round("b")))["end_turn"] is False
+
+
+async def test_codex_is_led_to_compact_a_body_that_is_over_the_limit():
+    async def post(kind):
+        headers = {"x-codex-turn-metadata": json.dumps({"request_kind": kind})} if kind else {}
+        return await rig.post(RESPONSES, conversation(RESPONSES, LONG, stream=True), None, headers)
+
+    async with rig_of(1, limits=Limits(max_body_bytes=len(LONG))) as rig:
+        full, *failed = [
+            documents(await (await post(kind)).read())[-1]["response"]
+            for kind in ("turn", "turn", "compaction")
+        ]
+        assert full["end_turn"] is False and full["usage"]["total_tokens"] > 1_000_000
+        assert [response["error"]["code"] for response in failed] == [CODE, CODE]
+        assert (await post(None)).status == 413
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -13,6 +13,7 @@ import pytest
 from coda.gateway.config import Adaptation
 from coda.gateway.prefixes import tracker
 from coda.gateway.prefixes.causes import Cause
+from coda.gateway.request.fields import read_fields
 from coda.gateway.workers.events import Observer
 from testkit import renderer, strict_chat
 from tests.gateway.adapt.dialects import Dialect
@@ -270,6 +271,21 @@ async def test_a_session_that_changes_workers(vllm, kind, other_host, cause):
         assert agent.seen.worker is not first
         assert round_.loss_cause == ("message" if cause == "evicted" else cause)
         assert round_.lost_tokens == len(first.seen[-1].tokens)
+
+
+async def test_a_long_request_is_parsed_only_once_unless_it_is_changed(monkeypatch):
+    parsed = []
+    monkeypatch.setattr(tracker, "read_fields", lambda b: parsed.append(b) or read_fields(b))
+    async with rig_of(1, aliases=["other"]) as rig:
+        agent = Agent(rig, CHAT, 0)
+        agent.system *= 200
+        await agent.work(2)
+        assert not parsed
+        agent.fields["model"] = "other"
+        await agent.work(1)
+        assert parsed == [agent.seen.body]
+        del agent.fields["model"]
+        assert change_system(agent) == (await agent.send()).loss_cause and len(parsed) == 1
 
 
 async def test_a_worker_that_restarted(vllm):

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from coda.gateway.prefixes import metrics
 from coda.gateway.prefixes.causes import Cause, advice
-from coda.gateway.prefixes.outline import FIRST_MESSAGE, MAX_MESSAGES, outline_of
+from coda.gateway.prefixes.outline import FIRST_MESSAGE, outline_of
 from coda.gateway.prefixes.verdict import Prompt, judge
 from coda.gateway.request.clients import client_of
+from coda.gateway.request.fields import MAX_MESSAGES, read_fields
 from coda.gateway.request.protocols import Protocol
 from coda.gateway.workers.events import Round
 
@@ -24,7 +25,8 @@ VALUES = st.recursive(
 
 
 def outline(last=None, protocol=Protocol.MESSAGES, continues=False, **body):
-    return outline_of(json.dumps(body).encode(), protocol, last, continues=continues)
+    fields, _ = read_fields(json.dumps(body).encode())
+    return outline_of(fields, protocol, last, continues=continues)
 
 
 def prompt(outline, num_tokens, cached, **fields):
@@ -45,7 +47,7 @@ def test_any_json_has_an_outline_that_does_not_depend_on_the_last_one(old, tools
 def test_millions_of_tiny_values_take_little_memory(messages):
     body = json.dumps({"messages": messages}).encode()
     tracemalloc.start()
-    found = outline_of(body, Protocol.MESSAGES, None)
+    found = outline_of(read_fields(body)[0], Protocol.MESSAGES, None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(found) == FIRST_MESSAGE + min(len(messages), MAX_MESSAGES) and peak < 2 * len(body)

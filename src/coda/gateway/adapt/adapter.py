@@ -7,23 +7,25 @@ so that a worker that can take a thing always gets it.
 
 import re
 from collections.abc import Callable, Mapping
-from enum import IntEnum
+from enum import Flag, auto
 from weakref import WeakKeyDictionary
 
-from coda.gateway.adapt import instructions, items, media, overflow, tools
+from coda.gateway.adapt import instructions, items, media, overflow, settings, tools
 from coda.gateway.adapt.conversation import Conversation
 from coda.gateway.adapt.traits import Traits
 from coda.gateway.calls import Call
 from coda.gateway.config import Adaptation, GatewayConfig
+from coda.gateway.net.client import Client
 from coda.gateway.reporting.metrics import Metrics
-from coda.gateway.request.protocols import ApiError, Protocol
+from coda.gateway.request.identity import codex_request_kind
+from coda.gateway.request.protocols import CONTEXT_OVERFLOW, ApiError, Protocol
 from coda.gateway.workers.events import log_failure
 from coda.gateway.workers.worker import Worker
 
 _ENDPOINTS = ("chat", "responses", "messages", "count_tokens")
-_MAX_RETRIES = 5
-"""One for each modality's limit, and one for each further `_Extent`."""
-_REFUSALS = (400, 422, 501)
+_MAX_RETRIES = 8
+"""A refusal names one fault, and a request may have several."""
+_MAX_REFUSAL_CHARS = 1024
 # Types of content, of tools, of JSON schemas and of settings that never need a look. A type that
 # is missing here only costs the time to decode the request.
 _PLAIN_TYPES = (
@@ -40,14 +42,19 @@ _NOTABLE = re.compile(
 _FIRST_TURN = re.compile(rb'"role"\s*:\s*"(?:user|assistant|tool)"')
 
 
-class _Extent(IntEnum):
-    """Each includes the ones before it."""
+class _Suspects(Flag):
+    """What is adapted besides that which the worker is known not to take."""
 
-    KNOWN = 0
-    """What this worker is known not to take."""
-    UNKNOWN_TYPES = 1
-    ALL_MEDIA = 2
-    """For an image that cannot be read or fetched. The error does not say which one it is."""
+    NONE = 0
+    UNKNOWN_TYPES = auto()
+    LINKED_MEDIA = auto()
+    ALL_MEDIA = auto()
+    """For an image that cannot be read. The error does not say which one it is."""
+
+
+# By a refusal's status, in the order in which they are tried. vLLM answers 500 if it cannot reach
+# the host of an image.
+_SUSPECTS = dict.fromkeys((400, 422, 501), tuple(_Suspects)) | {500: (_Suspects.LINKED_MEDIA,)}
 
 
 class Adapter:
@@ -68,6 +75,20 @@ class Adapter:
             traits = self._traits[worker] = Traits(worker, self._timeout_s)
         return traits
 
+    def answer_too_large(self, client: Client, user_id: str, error: ApiError) -> bytes | None:
+        """The events that make Codex compact a conversation which has outgrown the body's limit.
+
+        Images that the model is not shown cost no tokens, so nothing else would stop their growth.
+        """
+        headers = client.request.headers
+        is_on = Adaptation.OVERFLOW in self.enabled
+        if not (is_on and error.status == 413 and codex_request_kind(headers)):
+            return None
+        self.count(Adaptation.OVERFLOW)
+        error = ApiError(400, error.message, code=CONTEXT_OVERFLOW)
+        window = overflow.ANY_WINDOW
+        return self.overflow_streams.events(error, client.request_id, user_id, headers, window)
+
     def count(self, adaptation: Adaptation) -> None:
         self._metrics.adaptations.labels(adaptation).inc()
 
@@ -84,19 +105,20 @@ class Adapting:
     def __init__(self, adapter: Adapter, call: Call, headers: Mapping[str, str]) -> None:
         self._adapter, self._call, self._headers = adapter, call, headers
         self._is_on = bool(adapter.enabled) and call.endpoint.name in _ENDPOINTS
-        self._extent = _Extent.KNOWN
+        self._suspects = _Suspects.NONE
+        self._refusals: list[str] = []
+        self._window = 0
         self.applied: set[Adaptation] = set()
-        self._window = self._num_retries = 0
 
     async def prepare(self, worker: Worker) -> None:
         """Set what `worker` is sent first."""
-        self._extent, self._num_retries = _Extent.KNOWN, 0
+        self._suspects, self._refusals = _Suspects.NONE, []
         needs_a_look = self._is_on and _may_need_adapting(self._call)
         self._call.body.adapt(await self._adapted(worker) if needs_a_look else None)
 
     async def retry(self, worker: Worker, refusal: ApiError) -> bool:
         """Adapt the request further. Returns False if that is no answer to `refusal`."""
-        if not self._is_on or refusal.status not in _REFUSALS:
+        if not self._is_on or refusal.status not in _SUSPECTS:
             return False
         if overflow.is_overflow(refusal):
             card = next(iter(worker.models.values()), {})
@@ -104,14 +126,14 @@ class Adapting:
             return False
         traits, body = self._adapter.traits_of(worker), self._call.body
         traits.learn_from(refusal.message)
-        self._num_retries += 1
-        while self._is_on and self._num_retries <= _MAX_RETRIES:
+        self._refusals.append(refusal.message[:_MAX_REFUSAL_CHARS])
+        for suspect in (_Suspects.NONE, *_SUSPECTS[refusal.status]):
+            if not self._is_on or len(self._refusals) > _MAX_RETRIES:
+                break
+            self._suspects |= suspect
             if (adapted := await self._adapted(worker)) and adapted != body.adapted:
                 body.adapt(adapted)
                 return True
-            if self._extent is _Extent.ALL_MEDIA:
-                break
-            self._extent = _Extent(self._extent + 1)
         return False
 
     def restate(self, error: ApiError) -> ApiError:
@@ -127,7 +149,9 @@ class Adapting:
         is_stream = call.wants_stream and call.endpoint.protocol is Protocol.RESPONSES
         if not is_stream or Adaptation.OVERFLOW not in self.applied:
             return None
-        return self._adapter.overflow_streams.events(error, call, self._headers, self._window)
+        window = self._window if overflow.has_history(call.body.data) else 0
+        streams = self._adapter.overflow_streams
+        return streams.events(error, call.request_id, call.caller.id, self._headers, window)
 
     async def _adapted(self, worker: Worker) -> bytes | None:
         """None if nothing is changed."""
@@ -143,14 +167,20 @@ class Adapting:
         conversation = Conversation.read(call.endpoint.protocol, call.body.data)
         if Adaptation.MEDIA in enabled and media.has_images(conversation):
             await traits.check_images()
-        is_last_resort = self._extent is _Extent.ALL_MEDIA
+        is_last_resort = _Suspects.ALL_MEDIA in self._suspects
+        keeps_links, refusals = _Suspects.LINKED_MEDIA not in self._suspects, self._refusals
         limits = dict.fromkeys(media.MODALITIES, 0) if is_last_resort else traits.media_limits
         steps: list[tuple[Adaptation, Callable[[Conversation], bool]]] = [
-            (Adaptation.MEDIA, lambda c: media.replace(c, limits)),
+            (Adaptation.MEDIA, lambda c: media.replace(c, limits, keeps_links=keeps_links)),
             (Adaptation.ITEMS, items.show_dropped),
             (Adaptation.TOOLS, tools.show_custom),
         ]
-        if self._extent >= _Extent.UNKNOWN_TYPES:
+        if refusals:
+            steps += (
+                (Adaptation.SETTINGS, lambda c: settings.give_way(c, refusals)),
+                (Adaptation.INSTRUCTIONS, lambda c: instructions.add_user(c, refusals)),
+            )
+        if _Suspects.UNKNOWN_TYPES in self._suspects:
             steps += (
                 (Adaptation.ITEMS, items.show_refused),
                 (Adaptation.TOOLS, tools.replace_refused),

@@ -34,6 +34,8 @@ class Conversation:
     request: Json
     messages: list[Json]
     """The request's own list, so a change to it changes the request."""
+    had_lone_surrogates: bool
+    """Halves of characters, which no tokenizer takes. `request` has U+FFFD in their place."""
 
     @classmethod
     def read(cls, protocol: Protocol, body: bytes | bytearray) -> "Conversation":
@@ -41,12 +43,12 @@ class Conversation:
         if has_many_values or body.count(b"{") > MAX_OBJECTS:
             raise TooManyValuesError
         try:
-            request = _decode(body)
+            request, had_lone_surrogates = _decode(body), False
         except msgspec.DecodeError:
-            request = _decode(replace_lone_surrogates(body))
+            request, had_lone_surrogates = _decode(replace_lone_surrogates(body)), True
         messages = request.get("input" if protocol is Protocol.RESPONSES else "messages")
         is_list = isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
-        return cls(protocol, request, messages if is_list else [])
+        return cls(protocol, request, messages if is_list else [], had_lone_surrogates)
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.request)
@@ -129,8 +131,12 @@ def text_of(content: object) -> str:
 
 def describe(item: Json) -> str:
     """An item of a type that the model does not know, as text that it can read."""
-    fields = msgspec.json.encode(_readable(item)).decode()
+    fields = as_json(_readable(item))
     return f"[An item of type {kind_of(item)}, which this model can only take as text: {fields}]"
+
+
+def as_json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def _readable(value: object) -> object:

@@ -4,6 +4,7 @@ Many chat templates allow one system message, in first place. vLLM then either r
 or moves it to the top, which changes the start of the prompt and so loses all cached KV.
 """
 
+import re
 from collections.abc import Collection
 
 from coda.gateway.adapt.conversation import (
@@ -20,6 +21,8 @@ from coda.gateway.request.protocols import Protocol
 
 _ROLES = ("system", "developer")
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
+_WANTS_USER = re.compile(r"(?!\d+ validation error).{0,100}\buser\b", re.IGNORECASE)
+_NO_QUESTION = "[There is no message from the user here. Go on as instructed.]"
 
 
 def roles_at_risk(conversation: Conversation) -> set[str]:
@@ -72,6 +75,16 @@ def keep_in_place(conversation: Conversation, kept_roles: Collection[str]) -> bo
     # vLLM applies changes of tools wherever they stand, and renders nothing in their place.
     conversation.messages[:] = [*opening, *kept, *tool_changes]
     return has_changed
+
+
+def add_user(conversation: Conversation, refusals: list[str]) -> bool:
+    """Some templates refuse a conversation without a user, as after a client has cut its start."""
+    opening, rest = _split(conversation)
+    has_user = any(m.get("role") == "user" and not _is_tool_result(m) for m in rest)
+    if has_user or not (opening or rest) or not any(map(_WANTS_USER.match, refusals)):
+        return False
+    conversation.messages[:] = [*opening, {"role": "user", "content": _NO_QUESTION}, *rest]
+    return True
 
 
 def _is_instruction(message: Json) -> bool:

@@ -23,6 +23,7 @@ MODALITY_OF = {
 FILES = ("document", "file", "input_file", "search_result", "container_upload")
 _NAMES = {"image": "An image", "audio": "An audio recording", "video": "A video"}
 _DATA_URL = re.compile(r"data:([\w.+/-]+)[^,]{0,100};base64,")
+_LINK = re.compile(r"(https?|file)://", re.IGNORECASE)
 _TEXT_TYPE = re.compile(r"text/|.*\b(json|xml|yaml|toml|javascript)$")
 
 
@@ -30,7 +31,7 @@ def has_images(conversation: Conversation) -> bool:
     return any(_modality(part) == "image" for _, part in conversation.parts())
 
 
-def replace(conversation: Conversation, limits: Mapping[str, int]) -> bool:
+def replace(conversation: Conversation, limits: Mapping[str, int], *, keeps_links: bool) -> bool:
     """`limits` has the most items that a prompt may hold, for each modality with a known limit.
 
     The first items stay and later ones go, so that a new item never changes the earlier prompt.
@@ -38,7 +39,11 @@ def replace(conversation: Conversation, limits: Mapping[str, int]) -> bool:
     counts: Counter[str] = Counter()
     has_changed = False
     for holder, part in list(conversation.parts()):
-        if modality := _modality(part):
+        if (modality := _modality(part)) and not keeps_links and (link := _link(part)):
+            text = (
+                f"[{_NAMES[modality]} was left out here, because it could not be fetched: {link}]"
+            )
+        elif modality:
             counts[modality] += 1
             if counts[modality] <= limits.get(modality, counts[modality]):
                 continue
@@ -56,6 +61,15 @@ def _modality(part: Json) -> str | None:
     # vLLM also takes a part with no type, such as {"image_url": ...}.
     kinds = [kind_of(part)] if "type" in part else part
     return next((MODALITY_OF[kind] for kind in kinds if kind in MODALITY_OF), None)
+
+
+def _link(part: Json) -> str | None:
+    """The address from which the worker would fetch the part, if it is not inline."""
+    for value in part.values():
+        url = value.get("url") if isinstance(value, dict) else value
+        if isinstance(url, str) and _LINK.match(url):
+            return url[:200]
+    return None
 
 
 def _file_as_text(part: Json) -> str:

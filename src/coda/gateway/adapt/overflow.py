@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 import msgspec
 
-from coda.gateway.calls import Call
-from coda.gateway.request.identity import codex_request_kind
+from coda.gateway.request.identity import codex_request_kind, codex_thread
 from coda.gateway.request.protocols import CONTEXT_OVERFLOW, ApiError, Protocol
 
+ANY_WINDOW = 10_000_000
+"""A number of tokens that fills any model's window."""
 _MAX_REMEMBERED = 10_000
 # vLLM words it differently at each place that checks a length, and from release to release.
 _TOO_LONG = re.compile(
@@ -29,6 +30,11 @@ def is_overflow(error: ApiError) -> bool:
     return is_refusal and bool(_TOO_LONG.search(error.message))
 
 
+def has_history(body: bytes | bytearray) -> bool:
+    """Whether the model has spoken, without which a compaction has nothing to shorten."""
+    return bool(_MODELS_TURN.search(body))
+
+
 def restate(error: ApiError) -> ApiError:
     """OpenAI's clients look at the error's code, and Anthropic's at its words."""
     message = error.message
@@ -41,25 +47,33 @@ class OverflowStreams:
     """Codex takes an HTTP 400 as final, and notices an overflow only inside a stream."""
 
     def __init__(self) -> None:
-        self._told: OrderedDict[tuple[str | None, int], None] = OrderedDict()
+        self._told: OrderedDict[int, None] = OrderedDict()
 
-    def events(self, error: ApiError, call: Call, headers: Mapping[str, str], window: int) -> bytes:
-        response = {"id": f"resp_{call.request_id}", "object": "response", "output": []}
+    def events(
+        self,
+        error: ApiError,
+        request_id: str,
+        user_id: str,
+        headers: Mapping[str, str],
+        window: int,
+    ) -> bytes:
+        """`window` is the model's, or 0 if it is unknown or a compaction cannot help."""
+        response = {"id": f"resp_{request_id}", "object": "response", "output": []}
         created = _event("response.created", response | {"status": "in_progress"})
-        if not (window and self._can_compact(call, headers)):
-            return created + Protocol.RESPONSES.error_event(error, f"resp_{call.request_id}")
+        if not (window and self._can_compact(user_id, headers)):
+            return created + Protocol.RESPONSES.error_event(error, f"resp_{request_id}")
         # On that error Codex would end the user's turn. It compacts within a turn only after an
         # answer that reports a full window and leaves the turn open.
         usage = {"input_tokens": window, "output_tokens": 0, "total_tokens": window}
         ending = {"status": "completed", "end_turn": False, "usage": usage}
         return created + _event("response.completed", response | ending)
 
-    def _can_compact(self, call: Call, headers: Mapping[str, str]) -> bool:
+    def _can_compact(self, user_id: str, headers: Mapping[str, str]) -> bool:
         """False where Codex would send the same request again, or compact without end."""
-        if codex_request_kind(headers) != "turn" or not _MODELS_TURN.search(call.body.data):
+        if codex_request_kind(headers) != "turn":
             return False
-        # This header changes with each compaction.
-        key = call.session, hash(headers.get("x-codex-window-id"))
+        # The window's id changes with each compaction.
+        key = hash((user_id, codex_thread(headers), headers.get("x-codex-window-id")))
         if key in self._told:
             return False
         self._told[key] = None

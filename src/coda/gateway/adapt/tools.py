@@ -1,8 +1,6 @@
 """Offers tools to the model in the forms that vLLM takes."""
 
-import msgspec
-
-from coda.gateway.adapt.conversation import Conversation, Json, kind_of, objects_in
+from coda.gateway.adapt.conversation import Conversation, Json, as_json, kind_of, objects_in
 from coda.gateway.request.protocols import Protocol
 
 _DEFAULT_NAMESPACE = "functions"
@@ -76,6 +74,8 @@ def replace_refused(conversation: Conversation) -> bool:
                 if kind_of(tool).startswith(prefix):
                     tool.update(definition, type="custom")
                     has_changed = True
+            if kind_of(tool) in _ACCEPTED[protocol] and tool.get("input_schema") is None:
+                tool["input_schema"], has_changed = _schema([]), True
         elif protocol is Protocol.COMPLETIONS and (custom := _take_custom(tool)):
             about = {
                 "description": _description(custom),
@@ -88,8 +88,7 @@ def replace_refused(conversation: Conversation) -> bool:
         for message in conversation.messages:
             for call in objects_in(message.get("tool_calls")):
                 if custom := _take_custom(call):
-                    arguments = msgspec.json.encode({"input": custom.get("input")})
-                    call["function"]["arguments"] = arguments.decode()
+                    call["function"]["arguments"] = as_json({"input": custom.get("input")})
                     has_changed = True
     usable = [tool for tool in tools if kind_of(tool) in _ACCEPTED[protocol]]
     # A request for nothing but a web search must fail, or the model would make the results up.

@@ -9,7 +9,8 @@ import random
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
-from itertools import takewhile
+from itertools import chain, compress, count, repeat
+from operator import ne
 from typing import Any
 
 import msgspec
@@ -17,12 +18,10 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 from coda.gateway.config import MIB
-from coda.gateway.request.fields import replace_lone_surrogates
+from coda.gateway.request.fields import MAX_MESSAGES, TEMPLATE_OPTIONS, Fields
 from coda.gateway.request.identity import CLAUDE_ATTRIBUTION
 from coda.gateway.request.protocols import Protocol
 
-MAX_MESSAGES = 4096
-"""Later messages are not compared."""
 _MAX_DECODED_BYTES = 4 * MIB
 _MAX_DECODED_VALUES = 50_000
 """Past either limit for one request, its other parts are compared by their bytes."""
@@ -36,31 +35,6 @@ _UNSEEN_FIELDS = frozenset(
 )
 _PLAIN_TYPES = ("message", "text", "input_text", "output_text")
 _NESTED_FIELDS = ("content", "output", "summary", "tool_calls")
-_ABSENT = Raw()
-# msgspec skips the elements that have no field, so a list of any length takes bounded memory.
-_Messages: Any = msgspec.defstruct(
-    "Messages", [(f"m{i}", Raw, _ABSENT) for i in range(MAX_MESSAGES)], array_like=True, gc=False
-)
-
-
-class _Request(msgspec.Struct, gc=False):
-    messages: _Messages | None = None
-    input: _Messages | str | None = None
-    system: Raw = _ABSENT
-    instructions: Raw = _ABSENT
-    tools: Raw = _ABSENT
-    cache_salt: Raw = _ABSENT
-    chat_template: Raw = _ABSENT
-    chat_template_kwargs: Raw = _ABSENT
-    documents: Raw = _ABSENT
-    reasoning: Raw = _ABSENT
-    reasoning_effort: Raw = _ABSENT
-    thinking: Raw = _ABSENT
-    output_config: Raw = _ABSENT
-
-
-_OPTIONS = _Request.__struct_fields__[_Request.__struct_fields__.index("chat_template") :]
-_decode_request = msgspec.json.Decoder(_Request).decode
 _decode = msgspec.json.Decoder(float_hook=Raw).decode
 _encode = msgspec.json.Encoder().encode
 
@@ -74,6 +48,7 @@ class Kind(IntEnum):
 
 
 TOOLS_PART, SYSTEM_PART, FIRST_MESSAGE = 0, 1, 2
+_OPENING_KINDS = {TOOLS_PART: Kind.TOOLS, SYSTEM_PART: Kind.INSTRUCTION}
 
 
 @dataclass(slots=True)
@@ -101,51 +76,33 @@ class Outline:
         """Where the previous round's request ended, or 0 if the model has not spoken yet."""
         return len(self.kinds[: self.kinds.rfind(Kind.MODEL) + 1].rstrip(bytes([Kind.MODEL])))
 
-    def append(self, hash_: int, byte_hash: int, size: int, kind: int) -> None:
-        self.hashes.append(hash_)
-        self.byte_hashes.append(byte_hash)
-        self.sizes.append(size)
-        self.kinds.append(kind)
-
 
 def outline_of(
-    body: bytes | bytearray, protocol: Protocol, last: Outline | None, *, continues: bool = False
+    fields: Fields, protocol: Protocol, last: Outline | None, *, continues: bool = False
 ) -> Outline:
     """`continues` is for a request that leaves out the messages which the worker has stored."""
-    try:
-        request = _decode_request(body)
-    except msgspec.DecodeError:
-        request = _decode_request(replace_lone_surrogates(body))
-    options = tuple(_hash(getattr(request, name)) for name in _OPTIONS)
-    outline, reader = Outline(_hash(request.cache_salt), hash(options)), _Reader(protocol)
-
-    def add(raw: Raw, kind: Kind | None = None) -> None:
-        index, byte_hash = len(outline), _hash(raw)
-        if last and index < len(last) and last.byte_hashes[index] == byte_hash:
-            outline.append(last.hashes[index], byte_hash, len(raw), last.kinds[index])
-        else:
-            hash_, found_kind = reader.read(raw, kind)
-            outline.append(hash_, byte_hash, len(raw), found_kind)
-
-    add(request.tools, Kind.TOOLS)
-    add(request.system or request.instructions, Kind.INSTRUCTION)
-    if continues and last:
-        for i in range(FIRST_MESSAGE, len(last)):
-            outline.append(last.hashes[i], last.byte_hashes[i], last.sizes[i], last.kinds[i])
-    for raw in _messages(request)[: FIRST_MESSAGE + MAX_MESSAGES - len(outline)]:
-        add(raw)
-    return outline
-
-
-def _messages(request: _Request) -> list[Raw]:
-    listed = request.messages or request.input
-    if isinstance(listed, str):
-        return [Raw(_encode({"role": "user", "content": listed}))]
-    return list(takewhile(len, msgspec.structs.astuple(listed))) if listed else []
+    options = hash(tuple(_hash(getattr(fields, name)) for name in TEMPLATE_OPTIONS))
+    last = last or Outline(0, 0)
+    stored = slice(FIRST_MESSAGE, len(last) if continues else 0)
+    stored_hashes = last.byte_hashes[stored]
+    opening = [fields.tools, fields.system or fields.instructions]
+    messages = fields.head(MAX_MESSAGES - len(stored_hashes))
+    # An agent's request has hundreds of parts, so no line of Python runs for one that is unchanged.
+    parts = [*opening, *[Raw()] * len(stored_hashes), *messages]
+    byte_hashes = array("Q", map(xxh3_64_intdigest, parts, repeat(_SEED)))
+    sizes = array("Q", map(len, parts))
+    byte_hashes[stored], sizes[stored] = stored_hashes, last.sizes[stored]
+    hashes, kinds = last.hashes[: len(parts)], last.kinds[: len(parts)]
+    changed = compress(count(), map(ne, byte_hashes, last.byte_hashes))
+    reader = _Reader(protocol)
+    for index in chain(changed, range(len(last), len(parts))):
+        hash_, kind = reader.read(parts[index], _OPENING_KINDS.get(index))
+        hashes[index : index + 1], kinds[index : index + 1] = array("Q", [hash_]), [kind]
+    return Outline(_hash(fields.cache_salt), options, hashes, byte_hashes, sizes, kinds)
 
 
 def _hash(data: Any) -> int:
-    return xxh3_64_intdigest(memoryview(data), _SEED)
+    return xxh3_64_intdigest(data, _SEED)
 
 
 class _Reader:

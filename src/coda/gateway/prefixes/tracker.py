@@ -15,6 +15,7 @@ from coda.gateway.config import MIB
 from coda.gateway.prefixes.metrics import PrefixMetrics
 from coda.gateway.prefixes.outline import Kind, Outline, outline_of
 from coda.gateway.prefixes.verdict import ASSUMED_BLOCK_SIZE, Prompt, judge
+from coda.gateway.request.fields import Fields, read_fields
 from coda.gateway.request.protocols import Protocol
 from coda.gateway.workers.events import Observer, Round, log_failure
 from coda.gateway.workers.worker import Worker
@@ -47,7 +48,7 @@ class _Followed:
     hints: Hints
     worker: Worker
     epoch: int
-    body: bytes | bytearray | None
+    body: Fields | bytes | bytearray | None
     timer: asyncio.TimerHandle | None = None
     prompt: Prompt | None = None
     last: "_Session | None" = None
@@ -78,8 +79,8 @@ class PrefixTracker(Observer):
         self._hits: dict[Worker, tuple[int, int, int]] = {}
         """Of a worker's cache hits: their common divisor, their number and the latest."""
 
-    def note_sent(self, round_: Round, hints: Hints, body: bytes | bytearray) -> None:
-        """Call this for each attempt, with the very bytes that the worker gets."""
+    def note_sent(self, round_: Round, hints: Hints, body: Fields | bytes | bytearray) -> None:
+        """Call this for each attempt, with the very bytes that the worker gets, or their fields."""
         if not (self.metrics.is_on and round_.decision):
             return
         if (earlier := self._open.get(round_.tag)) and earlier.timer:
@@ -136,7 +137,8 @@ class PrefixTracker(Observer):
         hints, last = followed.hints, self._sessions.get(round_.session or "")
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             known = last.prompt.outline if last else None
-            outline = outline_of(body, hints.protocol, known, continues=hints.continues)
+            fields = body if isinstance(body, Fields) else read_fields(body)[0]
+            outline = outline_of(fields, hints.protocol, known, continues=hints.continues)
             place = followed.worker.link.url, followed.epoch
             prompt = Prompt(outline, place, followed.worker.host, is_compaction=hints.is_compaction)
             if last is None and not (hints.names_session or hints.continues):

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from coda.gateway.config import MIB
+from coda.gateway.request.fields import Fields
 from coda.gateway.request.memory import Budget, Share
 from coda.gateway.request.protocols import ApiError
 from coda.settings import format_size
@@ -32,6 +33,7 @@ class Body:
         self.data: bytes | bytearray = b""
         self.adapted: bytes | None = None
         """What the present worker is sent in place of `data`, if anything."""
+        self._fields: Fields | None = None
         self._share, self._max_bytes = Share(budget), max_bytes
         self._compressed_bytes = 0
 
@@ -62,13 +64,22 @@ class Body:
     def is_memory_tight(self) -> bool:
         return self._share.budget.num_bytes > self._share.budget.max_bytes // 2
 
+    def keep_fields(self, fields: Fields) -> None:
+        """Keep those of `data` until it is sent, unless they take more memory than it does."""
+        self._fields = fields if fields.is_smaller_than(len(self.data)) else None
+
+    def take_sent(self) -> Fields | bytes | bytearray:
+        """What the worker has just been sent, as its fields where that saves parsing it again."""
+        fields, self._fields = self._fields, None
+        return self.adapted or fields or self.data
+
     def adapt(self, adapted: bytes | None) -> None:
         if adapted and not self._share.resize(len(self.data) + len(adapted)):
             raise ApiError(429, _MEMORY_IS_FULL)
         self.adapted = adapted
 
     def release(self) -> None:
-        self.data, self.adapted = b"", None
+        self.data, self.adapted, self._fields = b"", None, None
         self._share.resize(0)
 
     async def _inflate(self, encoding: str) -> None:

@@ -6,7 +6,7 @@ millions of tiny values takes no more memory than any other.
 
 import re
 from collections.abc import Callable
-from itertools import count
+from itertools import count, repeat, takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +18,8 @@ from coda.gateway.request.protocols import ApiError
 BYTES_PER_TOKEN = 4
 MAX_FIELDS = 1024
 MAX_MODEL_BYTES = 1024
-NUM_HEAD_MESSAGES = 32
+MAX_MESSAGES = 4096
+"""Later messages of a request are forwarded, but not looked at."""
 
 _ABSENT = Raw()
 _EMPTY = re.compile(rb"(?:null|\[\s*\])?")
@@ -33,9 +34,10 @@ _MAX_LONE_SURROGATES = 1024
 _MAX_COUNTED_BYTES = 2**19
 
 # A list's first elements, as they were sent. msgspec skips those that have no field.
-Head: Any = msgspec.defstruct(
-    "Head", [(f"m{i}", Raw, _ABSENT) for i in range(NUM_HEAD_MESSAGES)], array_like=True, gc=False
+_Messages: Any = msgspec.defstruct(
+    "Messages", [(f"m{i}", Raw, _ABSENT) for i in range(MAX_MESSAGES)], array_like=True, gc=False
 )
+_LIST_BYTES, _VIEW_BYTES = 8 * MAX_MESSAGES, 64
 
 
 class _EngineFields(msgspec.Struct, gc=False):
@@ -65,10 +67,19 @@ class Fields(_EngineFields, gc=False):
     tool_choice: Raw = _ABSENT
     system: Raw = _ABSENT
     instructions: Raw = _ABSENT
-    messages: Head | None = None
-    input: Head | str | None = None
+    messages: _Messages | None = None
+    input: _Messages | str | None = None
     prompt: Raw = _ABSENT
     previous_response_id: str | None = None
+    cache_salt: Raw = _ABSENT
+    # Some templates write these into the prompt.
+    chat_template: Raw = _ABSENT
+    chat_template_kwargs: Raw = _ABSENT
+    documents: Raw = _ABSENT
+    reasoning: Raw = _ABSENT
+    reasoning_effort: Raw = _ABSENT
+    thinking: Raw = _ABSENT
+    output_config: Raw = _ABSENT
 
     @property
     def model_name(self) -> str:
@@ -88,12 +99,20 @@ class Fields(_EngineFields, gc=False):
     def has_tools(self) -> bool:
         return not _EMPTY.fullmatch(self.tools)
 
-    def head(self) -> list[Raw]:
+    def head(self, num_messages: int) -> list[Raw]:
         """The conversation's first messages."""
-        head = self.messages or self.input
-        if isinstance(head, str):
-            return [Raw(msgspec.json.encode({"role": "user", "content": head}))]
-        return [raw for raw in msgspec.structs.astuple(head) if raw] if head else []
+        listed = self.messages or self.input
+        if isinstance(listed, str):
+            return [Raw(msgspec.json.encode({"role": "user", "content": listed}))][:num_messages]
+        names = listed.__struct_fields__[:num_messages] if listed else ()
+        return list(takewhile(len, map(getattr, repeat(listed), names)))
+
+    def is_smaller_than(self, num_bytes: int) -> bool:
+        """Whether the messages are a list whose views take less memory than this."""
+        num_affordable = (num_bytes - _LIST_BYTES) // _VIEW_BYTES
+        listed = self.messages or self.input
+        is_list = isinstance(listed, _Messages)
+        return is_list and num_affordable >= 0 and not getattr(listed, f"m{num_affordable}", None)
 
     def estimate_tokens(self, body_bytes: int) -> int:
         if self.prompt and re.match(rb"[\[\s]+\d", self.prompt):
@@ -103,6 +122,18 @@ class Fields(_EngineFields, gc=False):
 
 
 _decode_fields = msgspec.json.Decoder(Fields).decode
+TEMPLATE_OPTIONS = Fields.__struct_fields__[Fields.__struct_fields__.index("chat_template") :]
+
+
+def read_fields(body: bytes | bytearray) -> tuple[Fields, bytes | bytearray]:
+    """Also returns the bytes that the fields are views of."""
+    try:
+        return _decode_fields(body), body
+    except msgspec.DecodeError:
+        if not _SURROGATE.search(body):
+            raise
+    readable = replace_lone_surrogates(body)
+    return _decode_fields(readable), readable
 
 
 def inspect(
@@ -113,14 +144,7 @@ def inspect(
     The body is forwarded unchanged, unless it sets one of `_ENGINE_FIELDS` or names an alias.
     """
     try:
-        readable = body
-        try:
-            fields = _decode_fields(body)
-        except msgspec.DecodeError:
-            if not _SURROGATE.search(body):
-                raise
-            readable = replace_lone_surrogates(body)
-            fields = _decode_fields(readable)
+        fields, readable = read_fields(body)
         requested = fields.model_name
         model = served_name(requested)
         if model != requested:

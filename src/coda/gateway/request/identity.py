@@ -24,6 +24,7 @@ _CLAUDE_AGENT_HEADER = "x-claude-code-agent-id"
 # Claude Code's first system block changes with every request, and vLLM drops it.
 CLAUDE_ATTRIBUTION = "x-anthropic-billing-header"
 _SERVER_TOOLS = ("web_search", "web_fetch", "code_execution", "code_interpreter", "file_search")
+_NUM_HEAD_MESSAGES = 32
 _FEW_TOOLS_BYTES = 8192
 _MAX_DECODED_BYTES = MIB
 
@@ -104,7 +105,7 @@ def _stated_name(headers: Mapping[str, str], fields: Fields) -> bytes | None:
             agent = headers.get(_CLAUDE_AGENT_HEADER, "")
             return f"{name}\n{agent}".encode(errors="surrogateescape")
     # A proxy such as LiteLLM passes on only the headers that begin with x-.
-    if thread := _codex_turn(headers).thread_id:
+    if thread := codex_thread(headers):
         return f"{thread}\n".encode(errors="surrogateescape")
     quoted = bytes(fields.session_id)
     return quoted[1:-1] + b"\n" if quoted.startswith(b'"') and len(quoted) > 2 else None
@@ -118,6 +119,10 @@ def asks_for_compaction(headers: Mapping[str, str]) -> bool:
 def codex_request_kind(headers: Mapping[str, str]) -> str | None:
     """Such as "turn" or "compaction". None for another client."""
     return _codex_turn(headers).request_kind
+
+
+def codex_thread(headers: Mapping[str, str]) -> str | None:
+    return headers.get("thread-id") or _codex_turn(headers).thread_id
 
 
 def _codex_turn(headers: Mapping[str, str]) -> _CodexTurn:
@@ -134,7 +139,7 @@ def _is_side_call(headers: Mapping[str, str], fields: Fields) -> bool:
     """
     if headers.get("x-claude-code-request-class") == "auxiliary":
         return True
-    if _offers_tools(fields) or not (head := fields.head()):
+    if _offers_tools(fields) or not (head := fields.head(_NUM_HEAD_MESSAGES)):
         return False
     return not any(m.is_from_model or m.type == "additional_tools" for m in map(_read, head))
 
@@ -152,7 +157,7 @@ def _offers_tools(fields: Fields) -> bool:
 
 def _request_digests(fields: Fields, seed: int) -> Iterator[str]:
     """A digest of each earlier request that this one may extend, oldest first, then its own."""
-    if not (head := fields.head()):
+    if not (head := fields.head(_NUM_HEAD_MESSAGES)):
         return
     digest = xxhash.xxh3_128(seed=seed)
     for raw in (fields.system, fields.instructions):

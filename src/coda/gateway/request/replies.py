@@ -140,6 +140,11 @@ class Reply:
     """Reads one worker's answer as it passes. An event that it cannot read counts as output."""
 
     def __init__(self, protocol: Protocol) -> None:
+        self._markers = _MARKERS[protocol]
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin on another answer."""
         self.has_output = False
         """A stream has gone past its opening events, which carry nothing that the model wrote."""
         self.has_ended = False
@@ -155,7 +160,6 @@ class Reply:
         self.prompt_tokens = 0
         self.cached_tokens: int | None = None
         self.response_id: str | None = None
-        self._markers = _MARKERS[protocol]
         self._tools: dict[object, str] = {}
         self._output_tokens = 0
 
@@ -176,7 +180,7 @@ class Reply:
     def is_plain(self, events: bytes) -> bool:
         """Whether these events only continue the output, so that counting them is enough."""
         for marker in self._markers:
-            if marker in events:
+            if events.find(marker) >= 0:  # For bytes, `in` is slower.
                 return False
         return self.has_output and not events.startswith(b":")
 
