@@ -21,6 +21,7 @@ from playwright.async_api import async_playwright
 from coda import wire
 from coda.bench.workload import Load, Workload
 from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.drafter import Drafter
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import GatewayConfig
@@ -42,7 +43,8 @@ TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 
 class Worker:
     def __init__(self, preset: str, host: Host, jobs: dict[str, Job]) -> None:
-        self.engine = VirtualWorker(SETUP, PRESETS[preset], host, without=())
+        drafter = Drafter.of(SETUP, PRESETS[preset], None)
+        self.engine = VirtualWorker(SETUP, PRESETS[preset], host, drafter=drafter, without=())
         self.host, self.jobs = host, jobs
         self.engine.scheduler.coda.preset_name = preset
 

@@ -157,6 +157,8 @@ def circumstances(record: Record) -> Iterator[str]:
         yield f"When its worker last reported, it was {part(record.waiting_for).activity}."
     if record.service_class == wire.BACKGROUND:
         yield "It was a background request, so interactive ones went first."
+        if record.gpu_ms is not None:
+            yield "Its times for the prompt and the answer include any steps that it sat out."
     if record.adaptations:
         yield f"The gateway adapted it to the model ({', '.join(record.adaptations)})."
     if not record.worker:
