@@ -266,7 +266,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """In force: `admission`, `pause`, `classes`, `reclaim`, `prefetch`, `attention`, `drafts`,
     `tiers` and `layout`."""
     failed: list[str] = []
-    """The parts that are off after an exception: `policies`, `attention`, `waits`, `hashes`."""
+    """What an exception has turned off: `policies`, `attention`, `drafts`, `waits`, `hashes`."""
     off: list[str] = []
     """The parts that were off from the start, because of this release of vLLM or its flags."""
     notes: list[str] = []

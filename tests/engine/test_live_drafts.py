@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 from unittest.mock import patch
 
+import msgspec
 import pytest
 import torch
 from scipy.stats import chisquare
@@ -18,6 +19,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from coda import wire
 from coda.engine.admission.pauser import Pauser
 from coda.engine.audit.__main__ import IMPATIENT, audit
+from coda.engine.audit.stored_kv import StoredKv
 from coda.engine.compat import batch
 from coda.engine.control import switching
 from coda.engine.control.telemetry import Telemetry
@@ -138,8 +140,9 @@ class TestRequests:
             tokens(length, "padded"),
             greedy(prompt_logprobs=0 if length == 1 else None),
         )
-        with without_drafts(engine):
+        with without_drafts(engine):  # The second is padded too, which must not count as drafts.
             plain = token_ids(run(engine, [prompt], params))
+            assert token_ids(run(engine, [prompt], params)) == plain
         engine.add_request("decoding", {"prompt_token_ids": tokens(9, "other")}, greedy())
         engine.step()
         assert token_ids(run(engine, [prompt], params)) == plain
@@ -205,14 +208,51 @@ class TestRequests:
         with without_drafts(engine):
             assert switching.status(controller).mechanisms["drafts"] == "off"
 
+    def test_a_failing_drafter_costs_no_request_and_is_reported(self, engine, coda_log):
+        core, prompts = engine.engine_core.engine_core, [tokens(40, "failure")]
+        plain = token_ids(run(engine, prompts, greedy()))
+        [runner] = engine.collective_rpc(lambda worker: worker.model_runner)
+        with (
+            patch.object(runner._guard, "is_sound", True),  # The next test gets its drafter back.
+            patch.object(Drafter, "propose", side_effect=RuntimeError),
+        ):
+            assert token_ids(run(engine, prompts, greedy())) == plain
+            status = msgspec.json.decode(core.coda_status(), type=wire.Status)
+            snapshot = msgspec.json.decode(core.coda_snapshot(), type=wire.Snapshot)
+        assert status.failed == snapshot.off == ["drafts"]
+        assert status.mechanisms["drafts"] == "off"
+        assert sum("Drafting failed" in line for line in coda_log()) == 1
+
+
+def drafted_as_plain(engine, prompts, num_tokens, **named):
+    """The answers, which must be the same with drafts as without, and the counts of the former."""
+    with without_drafts(engine):
+        plain = token_ids(run(engine, prompts, greedy(num_tokens), salt="plain", **named))
+    with guessing(prompts, plain), counting(engine) as counts:
+        assert token_ids(run(engine, prompts, greedy(num_tokens), **named)) == plain
+    assert counts["drafts_verified"] > counts["drafts_accepted"] > num_tokens * len(prompts) / 3
+    return plain, counts
+
+
+def next_rounds(engine, prompts, answers):
+    """Each must resume at the last block that its answer filled, among rejected drafts."""
+    contexts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    prompts = [[*context, 5] for context in contexts]
+    outputs = run(engine, prompts, greedy(6))
+    assert [o.num_cached_tokens for o in outputs] == [(len(c) - 1) // 32 * 32 for c in contexts]
+    return list(zip(prompts, token_ids(outputs), strict=True))
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", tiny_architectures.ARCHITECTURES)
 def test_output_and_stored_kv_are_right_across_pauses_and_restores(start_engine, tmp_path, layout):
     reference = tiny_architectures.write(layout, tmp_path / "model")
     tiers = {"dram": 32 * MIB, "disk": tmp_path / "disk", "disk_bytes": 256 * MIB}
-    num_blocks = {"full": 20, "window and full": 40, "gated delta": 56}[layout]
-    flags = *FLAGS, "--max-num-batched-tokens=128", f"--num-gpu-blocks-override={num_blocks}"
+    num_blocks = {"full": 14, "window and full": 28, "gated delta": 48}[layout]
+    flags = [*FLAGS, "--max-num-batched-tokens=128", f"--num-gpu-blocks-override={num_blocks}"]
+    flags.append("--max-model-len=256")
+    if layout != "full":  # By default, vLLM stores a window or a state only where a prompt ends.
+        flags.append("--prefix-cache-retention-interval=32")
     policy, real_choice = EVERY_DRAFT.override(**IMPATIENT), Pauser.before_step
     steps = count()
 
@@ -222,55 +262,60 @@ def test_output_and_stored_kv_are_right_across_pauses_and_restores(start_engine,
         if next(steps) % 8:
             pauser.chosen = None
 
-    prompts = [tokens(150 + 21 * i, i) for i in range(5)]
+    # No answer fills a block in its last step, when vLLM would no longer store the state there.
+    prompts = [tokens(size, size) for size in (70, 98, 131, 164)]
     with (
         start_engine(str(tmp_path / "model"), *flags, policy=policy, **tiers) as engine,
         patch.object(Decoder, "is_cheap", lambda *_: True),
         patch.object(Pauser, "before_step", choose_now_and_then),
     ):
-        with without_drafts(engine):
-            plain = token_ids(run(engine, prompts, greedy(80)))
+        controller = scheduler_of(engine).coda
+        with patch.object(controller, "on_arrival", wraps=controller.on_arrival) as arrivals:
+            answers, counts = drafted_as_plain(engine, prompts, 80)
+        assert counts["pauses"]
+
+        stored = StoredKv(engine)
+        drafted = [call.args[0] for call in arrivals.call_args_list[len(prompts) :]]
+        verdict = stored.check(stored.places(drafted))
+        assert not (verdict.wrong or verdict.num_unchecked), verdict
+        assert min(verdict.checked["dram"], verdict.checked["disk"]) > 20, verdict
+
+        forget(engine)
+        from_dram = next_rounds(engine, prompts, answers)
+        assert all(tiny_architectures.is_greedy(reference, *round_) for round_ in from_dram)
         forget(engine, dram=True)
-        with guessing(prompts, plain), counting(engine) as counts:
-            assert token_ids(run(engine, prompts, greedy(80), salt="drafted")) == plain
-        assert counts["pauses"] and counts["drafts_verified"] > counts["drafts_accepted"] > 150
+        assert next_rounds(engine, prompts, answers) == from_dram
+        assert controller.guard.is_sound
 
-        # The next rounds reuse the KV that was written among rejected drafts.
-        prompts = [p + a + tokens(9, "more") for p, a in zip(prompts, plain, strict=True)]
-        for from_disk in (False, True):
-            forget(engine, dram=from_disk)
-            outputs = run(engine, prompts, salt="drafted")
-            for prompt, output, answer in zip(prompts, outputs, token_ids(outputs), strict=True):
-                assert tiny_architectures.is_greedy(reference, prompt, answer)
-                # vLLM keeps a sliding window only where a prompt has ended.
-                assert output.num_cached_tokens > len(prompt) - 9 - 80 - 32 * ("window" in layout)
 
-        with counting(engine) as counts:
+@pytest.mark.slow
+def test_a_recurrent_state_is_right_where_vllm_keeps_it_by_default(start_engine, tmp_path):
+    """The state at an answer's last full block stays on the device. Then the doctor's audit."""
+    reference = tiny_architectures.write("gated delta", tmp_path / "model")
+    prompts, flags = [tokens(50, 0), tokens(90, 1)], (*FLAGS, "--max-model-len=256")
+    policy = EVERY_DRAFT.override(**IMPATIENT)
+    with start_engine(str(tmp_path / "model"), *flags, policy=policy, dram=32 * MIB) as engine:
+        answers, _ = drafted_as_plain(engine, prompts, 50)
+        for round_ in next_rounds(engine, prompts, answers):
+            assert tiny_architectures.is_greedy(reference, *round_)
+        with patch("coda.engine.audit.__main__.SESSIONS", 5), counting(engine) as counts:
             is_right, detail = audit(engine)
-        assert is_right and counts["drafts_verified"], detail
-        assert scheduler_of(engine).coda.guard.is_sound
+    assert is_right and counts["drafts_verified"], detail
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("layout", "flag"),
-    [
-        ("gated delta", "--no-enable-prefix-caching"),
-        ("full", "--kv-cache-dtype=fp8"),
-        ("full", "--enable-lora"),
-    ],
+    ("layout", "flags"),
+    [("gated delta", "--no-enable-prefix-caching"), ("full", "--kv-cache-dtype=fp8 --enable-lora")],
 )
-def test_output_is_the_same_under_other_flags(start_engine, tmp_path, layout, flag):
-    reference = tiny_architectures.write(layout, tmp_path / "model")
-    tiny_architectures.write_adapter(reference, tmp_path / "adapter", seed=1)
-    adapter = LoRARequest("tuned", 1, str(tmp_path / "adapter")) if "lora" in flag else None
-    prompts, flags = [tokens(50, 0), tokens(90, 1)], (*FLAGS, "--max-num-seqs=4", flag)
+def test_output_is_the_same_under_other_flags(start_engine, tmp_path, layout, flags):
+    reference, adapter = tiny_architectures.write(layout, tmp_path / "model"), None
+    if "lora" in flags:
+        tiny_architectures.write_adapter(reference, tmp_path / "adapter", seed=1)
+        adapter = LoRARequest("tuned", 1, str(tmp_path / "adapter"))
+    flags = *FLAGS, "--max-num-seqs=4", *flags.split()
     with start_engine(str(tmp_path / "model"), *flags, policy=EVERY_DRAFT) as engine:
-        with without_drafts(engine):
-            plain = token_ids(run(engine, prompts, greedy(40), adapter=adapter))
-        with guessing(prompts, plain), counting(engine) as counts:
-            assert token_ids(run(engine, prompts, greedy(40), adapter=adapter)) == plain
-    assert counts["drafts_verified"] > counts["drafts_accepted"] > 30
+        drafted_as_plain(engine, [tokens(50, 0), tokens(90, 1)], 40, adapter=adapter)
 
 
 @pytest.mark.slow

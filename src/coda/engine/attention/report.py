@@ -1,4 +1,4 @@
-"""What attention really does in a worker, for its status and its metrics."""
+"""What attention really does in a worker, and what has failed in the model's process."""
 
 import time
 from concurrent.futures import Future
@@ -20,6 +20,8 @@ class AttentionReport:
     """Why that is not the plan that was asked for."""
     steps: dict[str, int] = field(default_factory=dict)
     is_sound: bool = True
+    is_drafter_sound: bool = True
+    """False once the CPU's drafter has raised an exception."""
 
 
 class AttentionReports:
@@ -61,7 +63,7 @@ class AttentionReports:
         return self._latest
 
     def _keep(self, by_rank: list[AttentionReport]) -> None:
-        self._latest = next((each for each in by_rank if not each.is_sound), by_rank[0])
+        self._latest = min(by_rank, key=lambda each: (each.is_sound, each.is_drafter_sound))
 
 
 def report(worker: Any) -> AttentionReport:
@@ -81,7 +83,9 @@ def report(worker: Any) -> AttentionReport:
             note = getattr(worker, "why_attention_is_stock", _NOT_OUR_WORKER)
     except Exception as error:
         note = f"Coda cannot read this worker's attention backend: {error!r}"
-    return AttentionReport(plan, [note] if note else [], planner.steps_by_plan(), is_sound)
+    is_drafter_sound = getattr(worker.model_runner, "is_drafter_sound", True)
+    notes = [note] if note else []
+    return AttentionReport(plan, notes, planner.steps_by_plan(), is_sound, is_drafter_sound)
 
 
 def leading_group(worker: Any) -> Any:

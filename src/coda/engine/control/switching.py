@@ -42,6 +42,7 @@ def failed(controller: Controller, attention: AttentionReport | None) -> list[st
     parts = {
         "policies": controller.guard.is_sound,
         "attention": attention is None or attention.is_sound,
+        "drafts": attention is None or attention.is_drafter_sound,
         "waits": controller.waits_guard.is_sound,
         "hashes": hashes.guard.is_sound,
     }
@@ -69,7 +70,7 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
             ).value,
             "prefetch": "on" if controller.prefetch else "off",
             "attention": attention.plan.value,
-            "drafts": _drafts(controller),
+            "drafts": _drafts(controller) if attention.is_drafter_sound else "off",
             "tiers": f"{names} (not read)" if tiers and controller.guard.is_observing else names,
             "layout": controller.layout.description if controller.layout else "unknown",
         },

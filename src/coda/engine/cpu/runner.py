@@ -41,6 +41,12 @@ class DraftingRunner(StandaloneCPUModelRunner):
         self._decoding: list[str] = []
         """The requests that the last step gave a token."""
         self._started_s = 0.0
+        self._tokens = self.req_states.all_token_ids.numpy()
+        self._lengths = self.req_states.total_len.numpy()
+
+    @property
+    def is_drafter_sound(self) -> bool:
+        return self._guard.is_sound
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -75,13 +81,13 @@ class DraftingRunner(StandaloneCPUModelRunner):
         depths = np.arange(bounds[-1]) - bounds[:-1].repeat(counts)
         firsts = batch.query_start_loc_np[1:] - counts
         input_ids, positions = batch.input_ids.numpy(), batch.positions.numpy()
-        for slot, first, drafts in zip(batch.idx_mapping_np, firsts, self._drafts, strict=True):
-            input_ids[first] = self._history(slot)[positions[first]]
-            # vLLM may pad a row with drafts of -1, which no draw equals.
-            input_ids[first + 1 : first + 1 + len(drafts)] = [max(0, token) for token in drafts]
+        places = firsts.repeat(counts) + depths
+        input_ids[firsts] = self._tokens[batch.idx_mapping_np, positions[firsts]]
+        # vLLM may pad a row with drafts of -1, which no draw equals.
+        input_ids[places[depths > 0]] = [max(0, token) for row in self._drafts for token in row]
         return replace(
             batch,
-            logits_indices=torch.from_numpy(firsts.repeat(counts) + depths),
+            logits_indices=torch.from_numpy(places),
             cu_num_logits=torch.from_numpy(bounds),
             cu_num_logits_np=bounds,
             expanded_idx_mapping=torch.from_numpy(batch.idx_mapping_np.repeat(counts)),
@@ -137,8 +143,7 @@ class DraftingRunner(StandaloneCPUModelRunner):
             output.num_nans = torch.from_numpy(np.add.reduceat(output.num_nans.numpy(), starts))
 
     def _history(self, slot: int) -> np.ndarray:
-        states = self.req_states
-        history: np.ndarray = states.all_token_ids.numpy()[slot, : states.total_len.numpy()[slot]]
+        history: np.ndarray = self._tokens[slot, : self._lengths[slot]]
         return history
 
 

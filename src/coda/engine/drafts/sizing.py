@@ -59,7 +59,9 @@ class Sizing(Mechanism):
         requests, drafts = self._view.requests, step.scheduled_spec_decode_tokens
         sampled = dict(zip(output.req_ids, output.sampled_token_ids or (), strict=False))
         names = [name for name, tokens in sampled.items() if tokens and name in requests]
-        verified = [len(drafts.get(name, ())) for name in names]
+        # vLLM may pad a new request's only token to the others' length. That is no draft.
+        new = {request.req_id for request in step.scheduled_new_reqs}
+        verified = [0 if name in new else len(drafts.get(name, ())) for name in names]
         self.record(
             names,
             [requests[name].num_computed_tokens for name in names],

@@ -58,7 +58,7 @@ class Tuning:
     def fitting(cls, card: Card, geometry: Geometry, max_query_len: int, is_fp8: bool) -> "Tuning":
         """Two programs of four warps for each multiprocessor where they fit, or else one of eight.
 
-        Widening FP8 takes registers, most of all where each warp widens a whole tile, and on sm_100.
+        Widening FP8 takes registers, most where each warp widens a whole tile, and on sm_100.
         """
         dims, is_roomy = padded(geometry.head_size), card.shared_bytes >= 160 << 10
         rows = 128 if max_query_len * geometry.group > 64 and dims <= 128 else 64
