@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from coda.costs.attention import AttentionProfile
 from coda.engine.attention.planner import steps_by_plan
 from coda.engine.attention.profiler import profile_attention
+from coda.settings import PRESETS, Speculation
 from tests.engine.attention.profiles import always_splitting, configure
 from tests.engine.live import forget, run, token_ids, tokens
 
@@ -51,7 +52,9 @@ class TestFullAttention:
     @pytest.fixture(scope="class")
     @classmethod
     def engine(cls, start_engine, tiny_model):
-        with start_engine(tiny_model, *FLAGS) as engine:
+        # Cohorts, and the profile's comparison of plans, are for steps without drafts.
+        policy = PRESETS["coda"].override(speculation=Speculation.OFF)
+        with start_engine(tiny_model, *FLAGS, policy=policy) as engine:
             yield engine
 
     @pytest.fixture(scope="class")

@@ -13,6 +13,8 @@ from typing import Any
 
 RECORD = Path(__file__).with_name("seams.json")
 """By part, then by vLLM's module or `module:Class`: the names that the part uses there."""
+_CUDA = "vllm.platforms.cuda"
+"""It loads only beside NVIDIA's driver, and no part uses it elsewhere."""
 
 
 def faults() -> dict[str, list[str]]:
@@ -43,6 +45,8 @@ def _fields(kind: type) -> set[str]:
 
 def _missing(path: str, names: list[str]) -> list[str]:
     try:
+        if path == _CUDA and not resolve_name("vllm.platforms:current_platform").is_cuda():
+            return []
         owner = resolve_name(path if ":" in path else f"{path}:")
     except Exception as error:
         return [f"{path} cannot be loaded ({type(error).__name__})"]

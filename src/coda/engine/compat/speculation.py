@@ -21,8 +21,7 @@ def rank_after(leader: Any, unwanted: Collection[Any]) -> None:
     vLLM still checks each backend against each layer, so no model loses the one that it needs.
     """
     from vllm.platforms import cuda
-
-    priorities = cuda._get_backend_priorities
+    from vllm.platforms.cuda import _get_backend_priorities as priorities
 
     def reordered(*args: Any, **kwargs: Any) -> list[Any]:
         order = priorities(*args, **kwargs)
