@@ -18,10 +18,11 @@ EXPOSE 8000
 ENTRYPOINT ["coda"]
 CMD ["--help"]
 
-# Official vLLM with Coda beside it. No extra is named, so vLLM and torch stay as they are.
+# Official vLLM with Coda beside it. The extra adds NIXL if it is missing, and no other is
+# named, so vLLM and torch stay as they are.
 FROM vllm/vllm-openai:v0.35.0 AS worker
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    uv pip install --system --no-cache --compile-bytecode /wheel/*.whl
+    uv pip install --system --no-cache --compile-bytecode "$(echo /wheel/*.whl)[remote]"
 EXPOSE 8000
 ENTRYPOINT ["coda"]
 CMD ["--help"]

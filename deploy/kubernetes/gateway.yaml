@@ -63,6 +63,7 @@ spec:
             - --api-key-file=/etc/coda/api-keys
             - --history=/var/lib/coda/history.sqlite
             - --drain-timeout=120
+            - --hand-over-timeout=30
             - --log-format=json
           env:
             - name: CODA_WORKER_KEY

@@ -32,7 +32,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 210
+      terminationGracePeriodSeconds: 230
       tolerations:
         - key: nvidia.com/gpu
           operator: Exists
@@ -47,6 +47,7 @@ spec:
             - --port=8000
             - --tensor-parallel-size=1
             - --dram=64GiB
+            - --remote-kv=eth0  # Only with a network plugin that enforces the NetworkPolicy below.
           env:
             - name: CODA_WORKER_KEY
               valueFrom:
@@ -90,9 +91,10 @@ spec:
           lifecycle:
             preStop:
               # SIGTERM ends open requests at once. Before it, the pod's address leaves DNS
-              # (up to 35 s), and the gateway lets its requests finish (--drain-timeout).
+              # (up to 35 s), the gateway lets its requests finish (--drain-timeout), and other
+              # pods take its sessions over (--hand-over-timeout).
               exec:
-                command: [sleep, "180"]
+                command: [sleep, "200"]
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
             - {name: cache, mountPath: /root/.cache}
@@ -111,3 +113,22 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: coda-worker
+---
+# Whoever reaches a worker's ports for KV can read its sessions' KV. Those ports are chosen anew at
+# each start, so all but the HTTP port are closed to everything except the other workers.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: coda-worker
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: coda-worker
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: 8000
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: coda-worker

@@ -30,9 +30,10 @@ _CLASSES = {
         "coda.engine.tiers.dram:DramOrder",
         "vllm.v1.kv_offload.cpu.policies.lru:LRUCachePolicy",
     ),
-    # vLLM asks these two for their metrics even while `disk` is off and `Tiers` leaves them out.
+    # vLLM asks these for their metrics even while their part is off and `Tiers` leaves them out.
     "PeerTier": ("dram", "coda.engine.tiers.secondary:PeerTier", None),
     "DiskTier": ("dram", "coda.engine.tiers.secondary:DiskTier", None),
+    "RemoteTier": ("dram", "coda.engine.tiers.remote.tier:RemoteTier", None),
 }
 """The part that each belongs to, our class, and what stands in while that part is off."""
 
@@ -123,7 +124,11 @@ def _tiers_class(off: frozenset[str]) -> Any:
         def __init__(self, config: Any) -> None:
             name = f"coda-{config.engine_id.removeprefix('coda-')}"
             _hold(name)
-            extra = {**config.extra_config, **({"secondary_tiers": []} if "disk" in off else {})}
+            lower = [] if "disk" in off else config.extra_config.get("secondary_tiers", [])
+            lower = [
+                tier for tier in lower if not (tier["type"] == "RemoteTier" and "remote" in off)
+            ]
+            extra = {**config.extra_config, "secondary_tiers": lower}
             super().__init__(replace(config, engine_id=name, extra_config=extra))
 
     return Tiers

@@ -3,6 +3,8 @@
 Readers ignore unknown fields and later fields have defaults, so versions can be mixed.
 """
 
+import re
+
 import msgspec
 
 WIRE_VERSION = 1
@@ -28,6 +30,11 @@ TAG_HEADER = "X-Coda-Tag"
 A request's id would not do: clients choose it, and the Responses API does not pass it on.
 """
 MAX_TAG_CHARS = 32
+
+SOURCE_HEADER = "X-Coda-Source"
+"""From the gateway alone: the `Remote.address` of a worker that holds more of the request's KV."""
+AGE_HEADER = "X-Coda-Age-Ms"
+"""From the gateway alone: how long a request had waited elsewhere before it was moved here."""
 
 TOOLS_HEADER = "X-Coda-Tools"
 """A JSON list of tool names. A client that replays a trace says what the real answer called."""
@@ -55,8 +62,16 @@ ROUND_ENDS_PATH = "/coda/round-ends"
 """POST: a list of `RoundEnd`."""
 MAX_ROUND_ENDS = 1024
 MAX_REQUEST_ID_CHARS = 192
+CONTEXT_PATH = "/coda/context"
+"""POST: a session's key, as a JSON string. The answer is its `Context`, or null."""
+HAND_OVER_PATH = "/coda/hand-over"
+"""POST: a `HandOver`. The answer comes after the copy, and is the number of tokens now in DRAM."""
 POLICY_PATH = "/coda/policy"
 """With the administrator's key. GET: a `Status`. POST: a `Switch`, answered with a `Status`."""
+
+DRAIN_PATH = "/admin/drain"
+"""A route of the gateway. GET: each worker's `DrainStatus`. POST drains `?worker=URL`, and DELETE
+puts it back."""
 
 TIERS = ("gpu", "dram", "disk")
 """Where a worker keeps KV, fastest first."""
@@ -71,7 +86,12 @@ STEPPED_ASIDE = "stepped-aside"
 
 def tier_of(source: str) -> str:
     """The tier behind vLLM's name for the source of a cache hit."""
-    return {"device": "gpu", "host": "dram", "p2p": "dram", "disk": "disk"}.get(source, "other")
+    return {"device": "gpu", "host": "dram", "p2p": "remote", "disk": "disk"}.get(source, "other")
+
+
+def is_address(text: str) -> bool:
+    """Whether it is an IPv4 address and a port. Nothing else is ever dialled or put in a header."""
+    return re.fullmatch(r"(?:\d{1,3}\.){3}\d{1,3}:\d{1,5}", text, re.ASCII) is not None
 
 
 def session_key(user: str, digest: str) -> str:
@@ -79,32 +99,51 @@ def session_key(user: str, digest: str) -> str:
 
 
 def carry_user(headers: list[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    """Add the user, the class and the tag to the session header.
+    """Add the gateway's other headers to the session header.
 
     That is the only text that vLLM's scheduler gets. A worker calls this on a request's ASGI
     headers.
     """
     values, names = dict(headers), (SESSION_HEADER, USER_HEADER, CLASS_HEADER, TAG_HEADER)
-    session, user, service_class, tag = (
-        values.get(name.lower().encode(), b"").decode("latin-1") for name in names
+    session, user, service_class, tag, source, age_ms = (
+        values.get(name.lower().encode(), b"").decode("latin-1")
+        for name in (*names, SOURCE_HEADER, AGE_HEADER)
     )
     if not user and service_class != BACKGROUND:
         return headers
-    name, packed = SESSION_HEADER.lower().encode(), session_id(session, user, service_class, tag)
+    name = SESSION_HEADER.lower().encode()
+    packed = session_id(session, user, service_class, tag, source, age_ms)
     return [*(header for header in headers if header[0] != name), (name, packed.encode("latin-1"))]
 
 
-def session_id(session: str, user: str, service_class: str, tag: str = "") -> str:
+def session_id(
+    session: str, user: str, service_class: str, tag: str = "", source: str = "", age_ms: str = ""
+) -> str:
     """The value of vLLM's `Request.session_id`. Read it only through the functions below.
 
     The separator is a line break, which no header from the network can hold.
     """
-    return f"{session}\n{user}\n{tag[:MAX_TAG_CHARS]}\n{service_class}"
+    return f"{session}\n{user}\n{tag[:MAX_TAG_CHARS]}\n{source}\n{age_ms}\n{service_class}"
 
 
 def tag_of(session_id: str | None) -> str:
+    return _field(session_id, 2)[:MAX_TAG_CHARS]
+
+
+def source_of(session_id: str | None) -> str:
+    source = _field(session_id, 3)
+    return source if source and is_address(source) else ""
+
+
+def age_ms_of(session_id: str | None) -> int:
+    age_ms = _field(session_id, 4)
+    return int(age_ms) if age_ms.isdecimal() and len(age_ms) < 8 else 0
+
+
+def _field(session_id: str | None, index: int) -> str:
+    """The class is always last."""
     fields = (session_id or "").split("\n")
-    return fields[2][:MAX_TAG_CHARS] if len(fields) > 3 else ""
+    return fields[index] if index < len(fields) - 1 else ""
 
 
 def is_background(session_id: str | None) -> bool:
@@ -148,7 +187,7 @@ class Wait(msgspec.Struct, frozen=True, omit_defaults=True):
     """What it is waiting for now. Empty once it has its first token, or has ended."""
     prompt_tokens: int = 0
     reused_tokens: dict[str, int] = {}
-    """By where they were cached: `gpu`, `dram`, `disk` or `other`."""
+    """By where they were cached: `gpu`, `dram`, `disk`, `remote` or `other`."""
     shared_tokens: int | None = None
     """How far its tokens equal those of its session's last request here, cached or not."""
     block_size: int = 0
@@ -186,6 +225,25 @@ class Drafts(msgspec.Struct, frozen=True):
     accepted: int = 0
 
 
+class Remote(msgspec.Struct, frozen=True):
+    """A worker's remote tier, and the times by which routing compares it with other workers."""
+
+    address: str = ""
+    """Where other hosts fetch KV from it."""
+    wait_ms_per_token: float = 0
+    """The wait for KV memory, for each token of room that is lacking."""
+    fetch_ms: float = 0
+    """What a fetch of any length takes, behind those that are queued."""
+    fetch_ms_per_token: float = 0
+    prefill_ms_per_token: float = 0
+    prefill_ms_per_pair: float = 0
+    """Attention from one token to one earlier token."""
+    bytes_per_s: int = 0
+    """The rate that those times assume."""
+    waited_ms: dict[str, int] = {}
+    """By tag: the oldest requests that have not begun, and are not fetching their KV either."""
+
+
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """A worker's state between two steps. The answer waits for the running step to end."""
 
@@ -218,6 +276,10 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     """The parts of Coda that are off, from the start or after an exception."""
     host: str = ""
     """The same for workers that can load KV from each other's DRAM. Empty if this one cannot."""
+    kv_format: str = ""
+    """The same for workers that can use each other's KV. Empty if this one hands none over."""
+    remote: Remote | None = None
+    """None if the worker does not share KV with other hosts."""
     tiers: dict[str, TierUsage] = {}
     """By tier: `gpu`, `dram` and `disk`. All workers of a host report the same disk."""
     waits: list[Wait] = []
@@ -241,6 +303,42 @@ class RoundEnd(msgspec.Struct, frozen=True):
 
     session: str
     tools: list[str] = []
+
+
+class Context(msgspec.Struct, frozen=True):
+    """An idle session, as its worker knows it. The hashes name its KV, and hold no text."""
+
+    session: str
+    block_hashes: list[bytes] = []
+    idle_ms: int = 0
+    tools: list[str] | None = None
+    """As in its last `RoundEnd`, if there was one."""
+    is_background: bool = False
+
+
+class HandOver(msgspec.Struct, frozen=True):
+    """Tells a worker to take a session over from one that is draining."""
+
+    context: Context
+    source: str = ""
+    """The draining worker's `Remote.address`. Empty if the two share a host."""
+    prompt_tokens: int = 0
+    """Of the session's last round, if known."""
+
+
+class DrainStatus(msgspec.Struct, frozen=True):
+    worker: str
+    draining: bool
+    open_requests: int
+    done: bool = False
+    """It is drained: its requests have ended, and the hand-over of its sessions is over."""
+    handed_over: int = 0
+    """Sessions, since the gateway has known the worker."""
+    healthy: bool = False
+    epoch: int = 0
+    """Grows when the worker restarts."""
+    is_last: bool = False
+    """It is in service, and has a model that no other worker in service has."""
 
 
 class Switch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

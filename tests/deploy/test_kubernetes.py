@@ -99,7 +99,22 @@ def test_the_dram_tier_fits_the_shared_memory_and_that_the_pod(worker):
 def test_no_pod_is_ended_before_its_requests_have_had_their_time(gateway, worker):
     drain_s = gateway.flags["drain_timeout"]
     assert gateway.pause_s + drain_s < gateway.spec["terminationGracePeriodSeconds"]
-    assert DNS_LAG_S + drain_s < worker.pause_s < worker.spec["terminationGracePeriodSeconds"]
+    needed_s = DNS_LAG_S + drain_s + gateway.flags["hand_over_timeout"]
+    assert needed_s < worker.pause_s < worker.spec["terminationGracePeriodSeconds"]
+
+
+def test_a_rollout_takes_one_worker_at_a_time_and_only_workers_reach_its_kv(worker):
+    rollout = OBJECTS["Deployment", "coda-worker"]["spec"]["strategy"]["rollingUpdate"]
+    assert rollout["maxUnavailable"] == 1 and worker.flags["remote_kv"]
+    policy, workers = (
+        OBJECTS["NetworkPolicy", "coda-worker"]["spec"],
+        {"matchLabels": worker.labels},
+    )
+    assert policy["podSelector"] == workers
+    assert policy["ingress"] == [
+        {"ports": [{"port": worker.port}]},
+        {"from": [{"podSelector": workers}]},
+    ]
 
 
 def test_a_worker_that_hangs_is_restarted_without_waiting_for_a_drain(worker):

@@ -238,7 +238,12 @@ class ModelRig(Rig):
         config.cache_config.block_size = min(g.block_size for g in kv_config.kv_cache_groups)
         if dram:
             dram_bytes = int(dram * self.one_request) * block_bytes * ranks
-            tiers = launch.TierSizes("virtual", dram_bytes, Path() if disk else None)
+            tiers = launch.TierSizes(
+                "virtual",
+                dram_bytes,
+                Path() if disk else None,
+                remote=self.host.network and "virtual",
+            )
             config.kv_transfer_config = launch.transfer_config(tiers)
             config.kv_transfer_config.kv_connector_extra_config.update(
                 spec_name="VirtualSpec", spec_module_path="coda.engine.virtual.tiers"

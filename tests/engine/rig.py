@@ -8,6 +8,7 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Capacity, Setup
 from coda.costs.state import PrefillCosts, StateCosts
 from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.network import Network
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.settings import PRESETS
@@ -42,9 +43,12 @@ class Rig:
         batch_tokens=2048,
         by_priority=False,
         without=("waits",),
+        link_gbit=None,
+        network=None,
+        host=None,
         **switches,
     ):
-        """Sizes are in usable blocks."""
+        """Sizes are in usable blocks. Another rig's `network` or `host` makes the two a fleet."""
         capacity = Capacity(
             block_size=BLOCK,
             kv_bytes_per_token=1,
@@ -56,8 +60,9 @@ class Rig:
             max_num_seqs=slots,
         )
         setup = Setup(name="rig", is_estimate=True, capacity=capacity, state=costs, decode=decode)
-        self.clock = Clock()
-        self.host = Host(self.clock, VirtualDisk(capacity.disk_bytes))
+        self.clock = (host or network).clock if host or network else Clock()
+        network = Network(self.clock, link_gbit) if link_gbit else network
+        self.host = host or Host(self.clock, VirtualDisk(capacity.disk_bytes), network)
         policy = PRESETS[preset].override(**switches)
         self.worker = self._worker(
             setup, policy, is_async, by_priority=by_priority, without=without

@@ -108,7 +108,7 @@ class TestTwoNodes:
     @pytest.fixture(scope="class")
     @classmethod
     def server(cls, cluster, tiny_model):
-        flags = ["--workers=2", "--dram=64MiB", "--disk=kv", "--disk-size=1GiB"]
+        flags = ["--workers=2", "--dram=64MiB", "--disk=kv", "--disk-size=1GiB", "--remote-kv=lo"]
         with serving(tiny_model, cluster.address, cluster.environment, *flags) as server:
             reaches(server, "serving", "serving")
             yield server
@@ -116,7 +116,15 @@ class TestTwoNodes:
     def test_workers_on_one_host_divide_its_dram_and_share_its_disk(self, server):
         for about in abouts(server):
             assert {f"--dram={32 * MIB}", "--disk=kv", "--disk-size=1GiB"} < set(about["flags"])
+            assert "--remote-kv=lo" in about["flags"]
         assert coda_scale(server).count("32 MiB of DRAM") == 2
+
+    def test_restart_replaces_each_process_at_its_address(self, server):
+        urls, pids = [w["url"] for w in workers(server)], {a["pid"] for a in abouts(server)}
+        command = [*CODA, "restart", f"--url={server.url}"]
+        subprocess.run(command, env=os.environ | ENVIRONMENT, check=True, timeout=120)
+        assert [(w["url"], w["state"]) for w in workers(server)] == [(u, "serving") for u in urls]
+        assert not pids & {about["pid"] for about in abouts(server)}
 
     def test_workers_have_a_normal_cpu_priority_or_the_log_says_how_to_give_them_one(self, server):
         is_normal = all(process.nice() <= 0 for process in processes(server))

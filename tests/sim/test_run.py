@@ -12,9 +12,11 @@ from coda.bench.compare import compare
 from coda.bench.report import comparison
 from coda.engine.virtual.steps import StepTimer
 from coda.errors import UserError
+from coda.policy.routing import Reason
 from coda.settings import PRESETS, Attention, Policy, Reclaim, Slo
 from coda.sim.batch import Case, run_all, simulate
 from coda.sim.front_end import MEASURED, NUM_THREADS, FrontEndCosts
+from coda.sim.restarts import RollingRestart
 from coda.sim.run import NETWORK_MS, Simulation
 from coda.traces.model import Round
 from testkit.command import coda
@@ -188,3 +190,39 @@ def test_the_oracle_keeps_more_on_the_gpu_than_lru():
     lru = simulate(sessions, Case(given, SETUP, replace(policy, reclaim=Reclaim.LRU)))
     oracle = paper_runs.with_oracle(sessions, Case(given, SETUP, policy))
     assert oracle.reuse["gpu"] > lru.reuse["gpu"] + 0.1
+
+
+def restarted_in_turn(link_gbit, skip=True):
+    """Two hosts of one worker. Also returns the reuse of the rounds that had to change hosts."""
+    given = load(4, duration_s=25)
+    fleet = {"num_hosts": 2, "link_gbit": link_gbit, "skip": skip}
+    simulation = Simulation(SESSIONS, given, SETUP, PRESETS["coda"], 2, **fleet)
+    (restart := RollingRestart(simulation, simulation.workers, boot_s=3)).begin(5)
+    simulation.run(Slo())
+    assert len(restart.drains_s) > 3 and all(
+        w.engine.coda.guard.is_sound for w in simulation.workers
+    )
+    last, moved = {}, []
+    for round_ in simulation.rounds:
+        before, last[round_.session] = last.get(round_.session), round_
+        is_moved = before and before.decision.worker is not round_.decision.worker
+        if is_moved and round_.record.ended_s and not round_.step.after_compaction:
+            moved.append((round_.record.cached_tokens, before.step.prompt_tokens))
+    cached, reusable = map(sum, zip(*moved, strict=True))
+    return simulation, cached / reusable
+
+
+def test_sessions_keep_their_kv_through_a_rolling_restart_only_with_a_link():
+    (skipped, reuse), (stepped, _) = (restarted_in_turn(1, skip) for skip in (True, False))
+    assert history(skipped) == history(stepped)
+    assert reuse > 0.9 and restarted_in_turn(None)[1] < 0.6
+
+
+def test_under_load_requests_move_between_hosts_and_each_is_answered_once():
+    fleet = {"num_hosts": 3, "link_gbit": 1}
+    simulation = Simulation(SESSIONS, load(12), SETUP, PRESETS["coda"], 3, **fleet)
+    simulation.run(Slo())
+    assert {Reason.SOONER, Reason.MOVED} <= {r.decision.reason for r in simulation.rounds}
+    ended = [round_ for round_ in simulation.rounds if round_.record.ended_s]
+    assert all(r.record.output_tokens == r.step.output_tokens for r in ended)
+    assert sum(len(w.tickets) for w in simulation.workers) == len(simulation.rounds) - len(ended)

@@ -17,6 +17,7 @@ _TIERS = {
     "gpu": ("GPU", "#2a6fbb"),
     "dram": ("DRAM", "#7db4e6"),
     "disk": ("Disk", "#e9c46a"),
+    "remote": ("Other hosts", "#6bb58b"),
     "other": ("Elsewhere", "#a3a9b3"),
     "total": ("Reused", "#2a6fbb"),
     "recomputed": ("Computed", "#d1603d"),

@@ -180,6 +180,14 @@ class TierFlags:
         str | None,
         Option(metavar="SIZE", help="The most that all workers write to --disk in a UTC day."),
     ] = None
+    remote_kv: Annotated[
+        str | None,
+        Option(
+            metavar="NETWORK",
+            help="Share KV with other hosts on this interface, address or network. "
+            "Whoever can reach it can read the KV.",
+        ),
+    ] = None
 
     def sizes(self, *, has_gpu: bool) -> tuple[int, int]:
         """The bytes of DRAM and of disk to use, after checking that this host has them."""
@@ -199,6 +207,8 @@ class TierFlags:
             raise UserError("--disk and --disk-size go together: give both.")
         if self.disk is not None and not dram_bytes:
             raise UserError("The disk tier loads through DRAM, and there is none. Raise --dram.")
+        if self.remote_kv is not None and not dram_bytes:
+            raise UserError("--remote-kv fetches into DRAM, and there is none. Raise --dram.")
         per_day = parse_size(self.disk_writes_per_day or "0")
         if self.disk_writes_per_day is not None and not (self.disk and per_day):
             raise UserError("--disk-writes-per-day needs --disk, and a size above 0.")

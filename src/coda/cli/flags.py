@@ -37,7 +37,8 @@ def flags(
     if own.get("scheduler_cls"):
         raise UserError("Coda is vLLM's scheduler class, and these flags name one already.")
     dram_bytes = parse_size(tiers.dram or "0")  # The host that will serve may be another.
-    sizes = additions.TierSizes(None, dram_bytes, tiers.disk, *tiers.disk_limits(dram_bytes))
+    limits = tiers.disk_limits(dram_bytes)
+    sizes = additions.TierSizes(None, dram_bytes, tiers.disk, *limits, remote=tiers.remote_kv)
     settings = chosen.settings(slo, switches)
     drafter = drafters.for_other_host(named_model(arguments)[0], own, settings)
     settings = replace(settings, drafter=drafter["method"] if drafter else None)

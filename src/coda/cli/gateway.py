@@ -100,6 +100,10 @@ class GatewayFlags:
     drain_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="On shutdown, let open requests run this long.")
     ] = int(_DEFAULTS.timing.drain_timeout_s)
+    hand_over_timeout: Annotated[
+        int,
+        Option(min=0, metavar="SECONDS", help="Let a drained worker hand sessions over this long."),
+    ] = int(_DEFAULTS.timing.hand_over_timeout_s)
     record: Annotated[
         Path | None,
         Option(metavar="FILE", help="Append a trace of the traffic: lengths and tool names only."),
@@ -161,7 +165,11 @@ class GatewayFlags:
                 background_per_worker=self.background_per_worker,
                 max_body_bytes=max_body_bytes,
             ),
-            timing=Timing(stall_timeout_s=self.stall_timeout, drain_timeout_s=self.drain_timeout),
+            timing=Timing(
+                stall_timeout_s=self.stall_timeout,
+                drain_timeout_s=self.drain_timeout,
+                hand_over_timeout_s=self.hand_over_timeout,
+            ),
         )
 
     def _history(self) -> HistoryConfig:

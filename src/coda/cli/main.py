@@ -16,6 +16,7 @@ from coda.cli.history.usage import usage
 from coda.cli.history.why import why
 from coda.cli.plan import plan
 from coda.cli.profile import profile
+from coda.cli.restart import restart
 from coda.cli.scale import scale
 from coda.cli.serve import serve
 from coda.cli.settings_file import CommandWithSettings
@@ -35,7 +36,7 @@ app = typer.Typer(
 for command in (serve, worker, profile, doctor, flags):
     app.command(cls=CommandWithSettings, context_settings=PASS_UNKNOWN_FLAGS)(command)
 app.command(cls=CommandWithSettings)(gateway)
-for command in (switch, scale, connect, why, usage, bench, compare, simulate, plan):
+for command in (switch, scale, restart, connect, why, usage, bench, compare, simulate, plan):
     app.command()(command)
 app.add_typer(trace.app, name="trace")
 

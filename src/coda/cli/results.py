@@ -13,7 +13,13 @@ if TYPE_CHECKING:
     from coda.bench.report_page import Table as Rows
     from coda.bench.verdict import Runs
 
-_TIER_LABELS = {"gpu": "GPU", "dram": "DRAM", "disk": "disk", "other": "elsewhere"}
+_TIER_LABELS = {
+    "gpu": "GPU",
+    "dram": "DRAM",
+    "disk": "disk",
+    "remote": "other hosts",
+    "other": "elsewhere",
+}
 
 
 def plain_console() -> Console:

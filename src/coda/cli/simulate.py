@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from coda.sim.batch import Case
 
 WARMUP_S, DURATION_S = 600.0, 1800.0
+MAX_LINK_GBIT = 100_000
 
 ReportPath = Annotated[
     Path | None, Option("--report", metavar="FILE", help="Also write an HTML page of plots.")
@@ -39,6 +40,10 @@ class CaseFlags(HardwareFlags):
     ] = None
     disk_size: Annotated[
         str | None, Option(metavar="SIZE", help="Each host's disk for KV. Default: the setup's.")
+    ] = None
+    link: Annotated[
+        float | None,
+        Option(metavar="GBIT", help="Give the hosts a remote tier, on links of so many Gbit/s."),
     ] = None
     background_agents: flags.BackgroundAgents = 0
     seed: flags.Seed = 0
@@ -103,13 +108,15 @@ class CaseFlags(HardwareFlags):
         return (self.case(load, setup, policy) for setup in self.setups(policy, sizes))
 
     def case(self, load: "Load", setup: "Setup", policy: Policy) -> "Case":
+        from coda.bench.workload import check_range
         from coda.sim import setups
         from coda.sim.batch import Case
 
+        check_range("--link", self.link, MAX_LINK_GBIT)
         tiers = (None if size is None else parse_size(size) for size in (self.dram, self.disk_size))
         count, hosts = self.num_workers(setup), self.num_hosts()
         setup = setups.with_tiers(setup, setups.workers_per_host(count, hosts), *tiers)
-        return Case(load, setup, policy, count, policy.slo, hosts)
+        return Case(load, setup, policy, count, policy.slo, hosts, self.link)
 
 
 @with_groups

@@ -40,7 +40,7 @@ def worker(
     from coda.costs import profile as profiles
     from coda.engine.compat import support
     from coda.engine.log import logger
-    from coda.engine.start import launch, models
+    from coda.engine.start import launch, models, network
     from coda.fleet import devices, local, shared_memory
 
     if os.environ.pop(local.SUPERVISED_VARIABLE, None):
@@ -56,13 +56,17 @@ def worker(
         profiles.read(chosen.profile)
     has_gpu = bool(devices.gpus())
     dram_bytes, _ = tiers.sizes(has_gpu=has_gpu)
+    if tiers.remote_kv is not None:
+        network.prepare(tiers.remote_kv)
     if model is not None:
         check_model(model, flags)
     default = model or (gpu_sizing.default_model(flags) if has_gpu else models.CPU_DEFAULT)
     if has_gpu and tiers.dram is None:
         dram_bytes = devices.default_dram(dram_bytes, gpu_sizing.kv_bytes(default, flags))
     with shared_memory.engine_id() as engine_id:
-        is_default = tiers.dram is None and tiers.disk is None
+        is_default = tiers == TierFlags()
         limits = tiers.disk_limits(dram_bytes)
-        sizes = launch.TierSizes(engine_id, dram_bytes, tiers.disk, *limits, is_default)
+        sizes = launch.TierSizes(
+            engine_id, dram_bytes, tiers.disk, *limits, is_default, tiers.remote_kv
+        )
         launch.serve(model, flags, settings, sizes, default)

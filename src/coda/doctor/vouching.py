@@ -60,6 +60,7 @@ def vouch(findings: Findings, tried: set[str], *, has_gpu: bool) -> None:
         "attention": has_gpu and " steps" in active["attention"],
         "prompts": active["tokenizer"] == "fastokens",
         "lora": False,  # No check loads an adapter.
+        "remote": False,  # No check has a second worker.
     }
     parts = {part for part in tried if is_exercised.get(part, True)} | support.vouched()
     parts -= {part for part, names in _OWN_CHECKS.items() if failed.intersection(names)}

@@ -12,13 +12,16 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.state import StateCosts
 from coda.engine.admission.accounts import Accounts
 from coda.engine.admission.admitter import Admitter, Observer
+from coda.engine.admission.adopter import Adopter
 from coda.engine.admission.classes import Classes
+from coda.engine.admission.fetcher import Fetcher
 from coda.engine.admission.frontier import Frontier
 from coda.engine.admission.gates import Gate, RankingGate
 from coda.engine.admission.hybrid import residency_of
 from coda.engine.admission.lanes import Lane, LaneView
 from coda.engine.admission.pauser import Pauser
 from coda.engine.admission.prefetch import Prefetch
+from coda.engine.admission.prices import Prices
 from coda.engine.admission.residency import Residency
 from coda.engine.admission.slo_gate import SloGate
 from coda.engine.admission.waits import Waits
@@ -82,6 +85,8 @@ class Controller:
             else:
                 self.residency, self._state_costs = residency_of(layout, tiers), state_costs()
             self.eviction = Eviction(view, self.sessions, layout, tiers, self.residency)
+            if tiers and tiers.peers and self.residency and "remote" not in without:
+                self._build_moves(tiers, self.residency)
         self.set_policy(self.settings.policy, observe=self.settings.observe)
         if self.settings.observe:
             logger.info("Observing: every decision is vLLM's own.")
@@ -96,7 +101,8 @@ class Controller:
             return
         with self.guard:
             self.eviction.set_reclaim(Reclaim.LRU if "reclaim" in self.without else policy.reclaim)
-            self._mechanisms = [self.eviction, *self._build_admission(policy, observe)]
+            moves = [m for m in (self.fetcher, self.adopter, self.prices) if m]
+            self._mechanisms = [self.eviction, *moves, *self._build_admission(policy, observe)]
             if self.view.config.speculative_config:
                 may_choose = bool(self.settings.drafter and policy.drafts.size_drafts)
                 self.sizing = Sizing(
@@ -206,8 +212,22 @@ class Controller:
         self.prefetch: Prefetch | None = None
         self.classes: Classes | None = None
         self.sizing: Sizing | None = None
+        self.fetcher: Fetcher | None = None
+        self.adopter: Adopter | None = None
+        self.prices: Prices | None = None
+        if self.tiers and self.tiers.remote:  # An open offer would keep its request waiting.
+            for request_id in list(self.tiers.remote.offers):
+                self.tiers.remote.withdraw(request_id)
         self.cache_aware = self.view.cache_aware
         """The window and the threshold of vLLM's cache-aware admission."""
+
+    def _build_moves(self, tiers: Tiers, residency: Residency) -> None:
+        """The parts that bring sessions from other workers. A change of policy leaves them be."""
+        view, costs = self.view, self._state_costs
+        if tiers.remote:
+            self.fetcher = Fetcher(view, tiers, tiers.remote, residency, costs, self.guard)
+            self.prices = Prices(view, tiers, self.fetcher, costs.prefill)
+        self.adopter = Adopter(self.sessions, tiers, residency, self.fetcher, view.hash_block_size)
 
     def _build_admission(self, policy: Policy, observe: bool) -> list[Mechanism]:
         view, self.cache_aware = self.view, self.view.cache_aware

@@ -22,6 +22,7 @@ from coda.engine.controller import Controller
 from coda.engine.prompts.hashes import RememberingHasher
 from coda.engine.tiers.stack import Tiers
 from coda.errors import UserError
+from coda.wire import age_ms_of
 
 
 def create(
@@ -79,9 +80,15 @@ class CodaScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         is_new = request.request_id not in self.requests
+        if is_new:
+            request.arrival_time -= age_ms_of(request.session_id) / 1e3
         super().add_request(request)
         if is_new:
             self.coda.on_arrival(request)
+
+    def has_requests(self) -> bool:
+        adopter = self.coda.adopter
+        return bool(super().has_requests() or (adopter and adopter.is_busy))
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         self._paused = self.coda.before_step()

@@ -10,6 +10,7 @@ from typing import Protocol
 
 import uvloop
 
+from coda.fleet import restarting
 from coda.fleet.local import LocalWorker, running
 from coda.gateway.config import GatewayConfig
 from coda.gateway.process import tune_process
@@ -34,7 +35,13 @@ class LocalFleet:
     async def join(self, gateway: Gateway) -> None:
         for worker in self.workers:
             gateway.pool.add(worker.url, name=worker.name)
+        restarting.mount(gateway, self._restart)
         await gateway.wait_ready(len(self.workers))
+
+    def _restart(self, url: str) -> bool:
+        if worker := next((worker for worker in self.workers if worker.url == url), None):
+            worker.restart()
+        return worker is not None
 
 
 def run(

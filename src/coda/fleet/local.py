@@ -66,10 +66,12 @@ class LocalWorker:
         self._process: asyncio.subprocess.Process | None = None
         self._reader: asyncio.Task[None] | None = None
         self._recent_lines: deque[str] = deque(maxlen=1000)
+        self._is_to_restart = False
 
     async def start(self) -> None:
         """Start the worker and wait until it serves. If it fails first, raise a `UserError`."""
         self._recent_lines.clear()
+        self._is_to_restart = False
         try:
             self._process = process = await self._spawn()
         except (OSError, subprocess.SubprocessError) as error:
@@ -92,7 +94,7 @@ class LocalWorker:
         while True:
             fault = await self._wait_for_fault()
             self._say(f"{self.name} {fault}; restarting. Log: {self.log_path}")
-            await self.stop(timeout_s=0)
+            await self.stop(STOP_TIMEOUT_S if self._is_to_restart else 0)
             delay_s = 0.0
             while True:
                 try:
@@ -102,6 +104,10 @@ class LocalWorker:
                     self._say(f"{self.name}: {error}")
                 await asyncio.sleep(delay_s := next_delay(delay_s))
             self._say(f"{self.name} is back.")
+
+    def restart(self) -> None:
+        """Have `keep_running` stop the worker and start it again."""
+        self._is_to_restart = True
 
     async def stop(self, timeout_s: float = STOP_TIMEOUT_S) -> None:
         """End the worker and whatever it started, and free its shared memory."""
@@ -159,6 +165,8 @@ class LocalWorker:
         """What is wrong with the worker, as a verb phrase. It watches its own engine core."""
         assert self._process is not None
         while (status := await self._exit_status(liveness.TICK_S)) is None:
+            if self._is_to_restart:
+                return "was told to stop"
             health = asyncio.create_task(self._ask_health())
             try:
                 if fault := await liveness.watch(health, [self._process.pid], MAX_SILENCE_S):

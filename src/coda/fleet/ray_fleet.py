@@ -17,7 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from coda.errors import UserError
-from coda.fleet import scaling
+from coda.fleet import restarting, scaling
 from coda.fleet.local import STOP_TIMEOUT_S, cancel, next_delay
 from coda.fleet.ray_keeper import Keeper, Launch
 from coda.fleet.ray_places import HostDram, Need
@@ -35,6 +35,7 @@ class _Slot:
     host: str | None = None
     url: str | None = None
     dram_bytes: int | None = None
+    keeper: Any = None
     is_leaving: bool = False
     task: asyncio.Task[None] = field(init=False)
 
@@ -74,6 +75,7 @@ class RayFleet:
         """Returns once one worker serves. Until then a failure to start is fatal."""
         self._pool = gateway.pool
         scaling.mount(gateway, self.status, self.resize)
+        restarting.mount(gateway, self._restart)
         self.resize(self._num_at_start)
         await self._has_served
         await gateway.wait_ready(1)
@@ -98,6 +100,12 @@ class RayFleet:
             for slot in self._slots
         ]
         return FleetStatus(sum(not slot.is_leaving for slot in self._slots), workers)
+
+    def _restart(self, url: str) -> bool:
+        """The worker keeps its node and its address."""
+        if slot := next((slot for slot in self._slots if slot.url == url), None):
+            slot.keeper.restart.remote()
+        return slot is not None
 
     def _state(self, slot: _Slot) -> State:
         worker = self._pool.find(slot.url) if slot.url else None
@@ -150,6 +158,7 @@ class RayFleet:
         threads = 0 if self._need.is_gpu else self._need.amount
         slot.url = await keeper.start.remote(slot.name, self._launch, flags, threads)
         assert slot.url is not None
+        slot.keeper = keeper
         self._pool.add(slot.url)
         stack.push_async_callback(self._pool.remove, slot.url, timeout_s=0)
         self._say(f"{slot.name} serves on {slot.host}, at {slot.url}.")
@@ -205,7 +214,7 @@ class RayFleet:
             dram.parts.pop(slot.name, None)
             if not dram.parts:
                 del self._dram[slot.host]  # The host's next worker measures its DRAM again.
-        slot.host = slot.url = slot.dram_bytes = None
+        slot.host = slot.url = slot.dram_bytes = slot.keeper = None
 
 
 async def _stop(keeper: Any) -> None:

@@ -15,7 +15,7 @@ from coda.fleet import devices, shared_memory
 from coda.fleet.devices import Share
 from coda.fleet.local import LocalWorker, log_folder
 
-_SHARED_PREFIXES = ("VLLM_", "HF_", "NCCL_", "PYTORCH_")
+_SHARED_PREFIXES = ("VLLM_", "HF_", "NCCL_", "UCX_", "PYTORCH_")
 _MAX_UNREAD_LINES = 1000
 
 
@@ -36,7 +36,7 @@ class Launch:
     arguments: Sequence[str]
     """The worker's command line, after the path of the node's own Python."""
     disk_flags: Sequence[str] = ()
-    """Left out for a worker that gets no DRAM, because the disk tier loads through DRAM."""
+    """Of the disk and the remote tier. A worker that gets no DRAM can have neither."""
     dram_bytes: int | None = None
     """Each host's whole DRAM budget. None means the default, which is measured on the host."""
     weight_bytes: int = 0
@@ -102,6 +102,10 @@ class Keeper:
         await self._has_lines.wait()
         self._has_lines.clear()
         return [self._lines.popleft() for _ in range(len(self._lines))]
+
+    async def restart(self) -> None:
+        if self._worker:
+            self._worker.restart()
 
     async def stop(self) -> None:
         if self._worker and self._task:

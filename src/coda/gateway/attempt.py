@@ -57,7 +57,11 @@ class Attempt:
         config: GatewayConfig,
         on_sent: Callable[[Body], None],
         on_first_output: Callable[[], None],
+        more_headers: str = "",
     ) -> None:
+        self.moved_to: Worker | None = None
+        self._headers = call.headers + more_headers
+        self._connection: Connection | None = None
         self.reply = Reply(call.endpoint.protocol)
         self.can_retry = True
         self._call, self._client, self._worker, self._round = call, client, worker, round_
@@ -84,13 +88,23 @@ class Attempt:
             self.reply.reset()
             self._splitter = EventSplitter()
 
+    def move(self, worker: Worker) -> bool:
+        """Cancel it, so that `run` fails and `worker` can take it. False if it has output."""
+        connection = self._connection
+        if connection is None or connection.is_complete or self.moved_to or not self.can_retry:
+            return False
+        self.moved_to = worker
+        connection.take()  # Output that has just come must not begin an answer that cannot end.
+        connection.abort("was left for another")
+        return True
+
     async def _exchange(self) -> web.StreamResponse:
         call, worker, body = self._call, self._worker, self._call.body
-        connection = await worker.link.acquire()
+        connection = self._connection = await worker.link.acquire()
         worker.connections.add(connection)
         try:
             connection.send(
-                call.endpoint.method, call.target, call.headers, body.adapted or body.data
+                call.endpoint.method, call.target, self._headers, body.adapted or body.data
             )
             self._on_sent(body)
             if call.wants_stream:
@@ -103,6 +117,7 @@ class Attempt:
         finally:
             if self._timer:
                 self._timer.cancel()
+            self._connection = None
             worker.connections.remove(connection)
             worker.link.release(connection)
 

@@ -56,6 +56,8 @@ class Timing:
     """How long a client may take to send its body, or leave its answer unread."""
     drain_timeout_s: float = 30.0
     """How long open requests may run after SIGTERM, or on a worker that is being removed."""
+    hand_over_timeout_s: float = 30.0
+    """How long a draining worker may go on handing sessions over after its last request."""
     reload_interval_s: float = 1.0
     """How often watched files are read. A change applies once two reads in a row agree."""
     dns_interval_s: float = 5.0

@@ -23,10 +23,11 @@ from coda.gateway.request.identity import asks_for_compaction
 from coda.gateway.request.protocols import OWN_FAILURE, ApiError, Protocol, WorkerError
 from coda.gateway.request.replies import Reply
 from coda.gateway.workers.events import Observers, log_failure
-from coda.gateway.workers.placement import Ticket
+from coda.gateway.workers.placement import MAX_MOVES, Ticket
 from coda.gateway.workers.pool import Pool
 from coda.gateway.workers.stored import Stored
 from coda.gateway.workers.worker import Worker
+from coda.policy.routing import Reason
 
 MAX_FAILED_WORKERS = 2
 """A request that kills its worker must not go on to kill them all. Busy workers do not count."""
@@ -57,6 +58,7 @@ class Relay:
         self._round.adaptations = self._adapting.applied
         self._reply = Reply(call.endpoint.protocol)
         """What has been read from the latest attempt's answer."""
+        self._num_moves = 0
 
     async def run(self) -> web.StreamResponse:
         """Returns the response for `Client.end`. Raises `ApiError` only if none has begun."""
@@ -106,14 +108,14 @@ class Relay:
         failure = ApiError(503, "No worker is ready. Retry shortly.")
         suspect: tuple[Worker, int] | None = None
         tried: list[Worker] = []
-        num_failed = 0
+        num_failed, moved_to = 0, None
         while num_failed < MAX_FAILED_WORKERS:
             if call.service_class == wire.BACKGROUND:
                 among = await self._wait_for_room(tried)
-            worker, ticket = self._choose(among)
+            worker, ticket = self._choose(among, moved_to)
             if worker is None:
                 break
-            if tried:
+            if tried and worker is not moved_to:
                 shared.metrics.retries.inc()
             tried.append(worker)
             attempt = self._new_attempt(worker, ticket)
@@ -128,12 +130,16 @@ class Relay:
                     worker.eject(str(error))
             except (LinkError, WorkerError) as error:
                 served = False
-                failure = _as_failure(error)
-                is_busy = failure.status in _BUSY_STATUSES
-                if not attempt.can_retry or (failure.status < 500 and not is_busy):
-                    break
-                suspect = None if is_busy else (worker, num_ejections)
-                num_failed += not is_busy
+                if attempt.moved_to and attempt.can_retry:
+                    self._num_moves += 1
+                    tried.pop()  # It has not failed, and may have to take the request back.
+                else:
+                    failure = _as_failure(error)
+                    is_busy = failure.status in _BUSY_STATUSES
+                    if not attempt.can_retry or (failure.status < 500 and not is_busy):
+                        break
+                    suspect = None if is_busy else (worker, num_ejections)
+                    num_failed += not is_busy
             else:
                 if ticket:
                     self._remember_response(ticket)
@@ -146,7 +152,7 @@ class Relay:
                 if ticket:
                     self._finish(ticket, served)
             others = () if call.pinned else shared.pool.models.workers_of(call.model)
-            among = [w for w in others if w not in tried]
+            among, moved_to = [w for w in others if w not in tried], attempt.moved_to
         try:
             raise failure
         finally:
@@ -168,11 +174,15 @@ class Relay:
         held = Held(call.model.name, call.caller.id, workers, last.worker if last else None)
         return await self._shared.holding.wait(held, heartbeat)
 
-    def _choose(self, among: list[Worker] | None) -> tuple[Worker | None, Ticket[Worker] | None]:
+    def _choose(
+        self, among: list[Worker] | None, moved_to: Worker | None
+    ) -> tuple[Worker | None, Ticket[Worker] | None]:
         call, placement = self._call, self._shared.pool.placement
         if not call.endpoint.generates:
             ready = [w for w in (placement.workers if among is None else among) if w.available]
             return (random.choice(ready) if ready else None), None
+        if moved_to and moved_to.available:
+            among = [moved_to]
         ticket = placement.place(
             call.session,
             call.size,
@@ -182,8 +192,9 @@ class Relay:
         )
         if ticket is None:
             return None, None
+        if (worker := ticket.decision.worker) is moved_to:
+            ticket.decision.reason = Reason.MOVED
         self._shared.metrics.count_decision(ticket.decision)
-        worker = ticket.decision.worker
         if call.session and not call.is_side_call:
             worker.round_ends.pop(call.session, None)  # The session is no longer idle.
         round_ = self._round
@@ -205,13 +216,24 @@ class Relay:
 
         def on_first_output() -> None:
             if ticket:
-                round_.first_token_at = time.monotonic()
+                round_.first_token_at, ticket.keeper = time.monotonic(), None
                 self._remember_response(ticket)
                 self._shared.metrics.first_event.observe(round_.first_token_at - round_.started_at)
                 self._notify("round_first_token")
 
-        config = self._shared.config
-        attempt = Attempt(call, self._client, worker, round_, config, on_sent, on_first_output)
+        def move(other: Worker) -> bool:
+            return other in self._shared.pool.models.workers_of(call.model) and attempt.move(other)
+
+        config, headers = self._shared.config, ""
+        if ticket and ticket.source:
+            headers += f"{wire.SOURCE_HEADER}: {ticket.source}\r\n"
+        if self._num_moves:
+            headers += f"{wire.AGE_HEADER}: {(time.monotonic() - round_.started_at) * 1e3:.0f}\r\n"
+        if ticket and worker.remote and self._num_moves < MAX_MOVES and not call.pinned:
+            ticket.tag, ticket.move = call.tag, move
+        attempt = Attempt(
+            call, self._client, worker, round_, config, on_sent, on_first_output, headers
+        )
         self._reply = attempt.reply
         return attempt
 
@@ -225,6 +247,7 @@ class Relay:
     def _finish(self, ticket: Ticket[Worker], served: bool) -> None:
         call, reply = self._call, self._reply
         shared, placed = self._shared, ticket.round
+        ticket.move = None  # It refers back to the ticket, and so would keep the body alive.
         shared.pool.placement.finish(ticket, served=served, prompt_tokens=reply.prompt_tokens)
         if ticket.is_background:
             shared.holding.release()

@@ -38,6 +38,8 @@ class Case:
     num_workers: int = 1
     slo: Slo = field(default_factory=Slo)
     num_hosts: int = 1
+    link_gbit: float | None = None
+    """Each host's link, in Gbit/s. Without one, KV stays on its host."""
 
     @property
     def workers_per_host(self) -> int:
@@ -58,13 +60,15 @@ def simulation(sessions: Sequence[Session], case: Case) -> "Simulation":
         case.policy,
         case.num_workers,
         num_hosts=case.num_hosts,
+        link_gbit=case.link_gbit,
     )
 
 
 def described(result: Result, case: Case) -> Result:
+    link = f", links of {case.link_gbit:g} Gbit/s" if case.link_gbit else ""
     return replace(
         result,
-        model=setups.describe(case.setup, case.num_workers, case.num_hosts),
+        model=setups.describe(case.setup, case.num_workers, case.num_hosts) + link,
         notes=setups.caveats(case.setup, case.policy),
     )
 

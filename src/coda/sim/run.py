@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -14,11 +14,12 @@ from coda.bench.workload import Agent, Load, Step, Workload
 from coda.costs.setup import Setup
 from coda.engine.virtual.clock import Clock
 from coda.engine.virtual.drafter import Drafter
+from coda.engine.virtual.network import Network
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
 from coda.gateway.config import Timing
-from coda.gateway.workers.placement import Placement, Ticket, WorkerState
-from coda.policy.routing import Decision, Router
+from coda.gateway.workers.placement import MAX_MOVES, Placement, Ticket, WorkerState
+from coda.policy.routing import Decision, Reason, Router
 from coda.settings import Policy, Slo
 from coda.sim import setups
 from coda.sim.conversation import Conversation
@@ -31,9 +32,12 @@ NETWORK_MS = 1.0
 
 
 class Worker(WorkerState):
-    def __init__(self, engine: VirtualWorker, front_end: FrontEnd, host_name: str) -> None:
+    def __init__(
+        self, boot: Callable[[], VirtualWorker], front_end: FrontEnd, machine: Host, host_name: str
+    ) -> None:
         super().__init__()
-        self.engine, self.front_end, self.host_name = engine, front_end, host_name
+        self.boot, self.engine, self.front_end = boot, boot(), front_end
+        self.machine, self.host_name = machine, host_name
 
 
 @dataclass(slots=True)
@@ -60,6 +64,7 @@ class Simulation:
         num_workers: int = 1,
         *,
         num_hosts: int = 1,
+        link_gbit: float | None = None,
         front_end: FrontEndCosts = MEASURED,
         skip: bool = True,
     ) -> None:
@@ -70,15 +75,16 @@ class Simulation:
         drafter = Drafter.of(setup, policy, load.tokens_per_step)
         shared = self.workload.system_tokens
         self.workers: list[Worker] = []
+        network = Network(self.clock, link_gbit) if link_gbit else None
         for number in range(num_hosts):
-            host = Host(self.clock, VirtualDisk(capacity.disk_bytes * per_host))
+            host = Host(self.clock, VirtualDisk(capacity.disk_bytes * per_host), network)
+            boot = partial(
+                VirtualWorker, setup, policy, host, drafter=drafter, shared_tokens=shared, skip=skip
+            )
             for _ in range(per_host):
-                engine = VirtualWorker(
-                    setup, policy, host, drafter=drafter, shared_tokens=shared, skip=skip
-                )
                 front = FrontEnd(self.clock, front_end, policy)
-                self.workers.append(Worker(engine, front, f"host-{number}"))
-        self._placement = Placement(self.workers, Router(policy.routing))
+                self.workers.append(Worker(boot, front, host, f"host-{number}"))
+        self.placement = Placement(self.workers, Router(policy.routing))
         self._block_size, self._request_ids = capacity.block_size, count()
         self._num_steps = 0  # In the window. A step counts once for each request that it served.
 
@@ -108,6 +114,17 @@ class Simulation:
             tokens_per_step=num_tokens / self._num_steps if self._num_steps else None,
         )
 
+    def stop(self, worker: Worker) -> None:
+        """Call it only when the worker has no request."""
+        if tiers := worker.engine.coda.tiers:
+            worker.machine.detach(tiers)
+        worker.available = worker.is_healthy = False
+        worker.forget_cache()
+
+    def start(self, worker: Worker) -> None:
+        worker.engine, worker.available, worker.is_healthy = worker.boot(), True, True
+        self._poll(worker)
+
     def _script(self, agent: Agent) -> Iterator[tuple[str, Conversation, Step]]:
         for replay in agent.replays:
             conversation = Conversation(
@@ -122,49 +139,73 @@ class Simulation:
         (session, conversation, step), clock = turn, self.clock
         new_tokens, replay = conversation.advance(step), conversation.replay
         record = Record.begin(self.workload, agent, replay, step, clock.now_ms / 1e3, new_tokens)
-        ticket = self._placement.place(
-            session, step.prompt_tokens, service_class=step.service_class
-        )
-        assert ticket is not None
-        engine = ticket.decision.worker.engine
-        worker_session = session_id(session, "", step.service_class)
+        sent_ms, first = clock.now_ms, self._place(session, step)
+        round_ = Round(agent, session, step, record, first.decision, {})
+        self.rounds.append(round_)
 
-        def on_token(num_tokens: int) -> None:
-            now_s = clock.now_ms / 1e3
+        def on_token(ticket: Ticket[Worker], num_tokens: int) -> None:
+            now_s, ticket.keeper, ticket.move = clock.now_ms / 1e3, None, None
             record.add_tokens(now_s, num_tokens)
             self._num_steps += now_s >= record.window_start_s
 
-        def on_end(ticket: Ticket[Worker] = ticket) -> None:
+        def on_end(ticket: Ticket[Worker], job: Job) -> None:
             record.cached_tokens = sum(job.hit_tokens.values())
             record.end(clock.now_ms / 1e3)
             conversation.block_hashes = job.block_hashes
-            self._placement.finish(ticket, prompt_tokens=step.prompt_tokens)
+            self.placement.finish(ticket, prompt_tokens=step.prompt_tokens)
             if step.tools is not None:
+                engine = ticket.decision.worker.engine
                 clock.after(NETWORK_MS, partial(engine.end_round, session, step.tools))
             clock.after(step.gap_s * 1e3, partial(self._send, agent, script))
 
-        job = Job(
-            request_id=f"{next(self._request_ids):09}",
-            session=worker_session,
-            prompt_tokens=step.prompt_tokens,
-            output_tokens=step.output_tokens,
-            block_hashes=conversation.block_hashes,
-            new_hash=conversation.new_hash,
-            on_token=on_token,
-            on_end=on_end,
+        def move(ticket: Ticket[Worker], job: Job, num_moves: int, other: Worker) -> bool:
+            ticket.decision.worker.engine.abort(job)
+            self.placement.finish(ticket, served=False)
+            ticket = self._place(session, step, other)
+            ticket.decision.reason = Reason.MOVED
+            submit(ticket, num_moves + 1)
+            return True
+
+        def submit(ticket: Ticket[Worker], num_moves: int) -> None:
+            worker, age_ms = ticket.decision.worker, f"{clock.now_ms - sent_ms:.0f}"
+            name = ticket.tag = f"{next(self._request_ids):09}"
+            job = Job(
+                request_id=name,
+                session=session_id(session, "", step.service_class, name, ticket.source, age_ms),
+                prompt_tokens=step.prompt_tokens,
+                output_tokens=step.output_tokens,
+                block_hashes=list(conversation.block_hashes),
+                new_hash=conversation.new_hash,
+                on_token=partial(on_token, ticket),
+            )
+            job.on_end = partial(on_end, ticket, job)
+            if worker.remote and num_moves < MAX_MOVES:
+                ticket.move = partial(move, ticket, job, num_moves)
+            round_.decision, round_.hit_tokens = ticket.decision, job.hit_tokens
+            arrive = partial(worker.engine.submit, job)
+            clock.after(NETWORK_MS, partial(worker.front_end.prepare, step.prompt_tokens, arrive))
+
+        submit(first, 0)
+
+    def _place(self, session: str, step: Step, worker: Worker | None = None) -> Ticket[Worker]:
+        among = [worker] if worker else None
+        ticket = self.placement.place(
+            session, step.prompt_tokens, among=among, service_class=step.service_class
         )
-        self.rounds.append(Round(agent, session, step, record, ticket.decision, job.hit_tokens))
-        front_end, submit = ticket.decision.worker.front_end, partial(engine.submit, job)
-        clock.after(NETWORK_MS, partial(front_end.prepare, step.prompt_tokens, submit))
+        assert ticket is not None
+        return ticket
 
     def _poll(self, worker: Worker) -> None:
         """As the gateway does: one question at a time, and a pause after each answer."""
-        poll = self._placement.begin_poll(worker)
+        poll, epoch = self.placement.begin_poll(worker), worker.epoch
 
         def on_answer(snapshot: Snapshot) -> None:
+            if worker.epoch != epoch or not worker.is_healthy:  # It has been stopped.
+                return
             if snapshot.host:  # It names the real machine, which all simulated workers are on.
                 snapshot = msgspec.structs.replace(snapshot, host=worker.host_name)
-            self._placement.end_poll(worker, poll, snapshot)
+            self.placement.end_poll(worker, poll, snapshot)
+            self.placement.move_waiting(worker)
             self.clock.after(Timing().snapshot_interval_s * 1e3, partial(self._poll, worker))
 
         worker.engine.ask_snapshot(on_answer)

@@ -49,14 +49,14 @@ def test_every_part_runs_on_the_tested_release_and_its_patch_releases(install, v
 def test_no_part_runs_on_another_release_until_the_doctor_vouches(install, version):
     install(version)
     assert support.off().keys() == PARTS.keys() and "coda doctor" in support.refusal()
-    assert doctor() == {"hybrid", "lora", "attention"}
+    assert doctor() == {"hybrid", "lora", "remote", "attention"}
     install("0.37.0")
     assert support.off().keys() == PARTS.keys()
 
 
 @pytest.mark.parametrize(
     ("part", "with_it"),
-    [("reclaim", set()), ("admission", {"pauses", "classes"}), ("disk", {"prefetch"})],
+    [("reclaim", set()), ("admission", {"pauses", "classes"}), ("disk", {"prefetch", "remote"})],
 )
 def test_a_missing_seam_turns_off_its_part_and_only_those_that_need_it(install, part, with_it):
     install("0.35.1", **{part: "X has no y"})
@@ -67,9 +67,9 @@ def test_a_missing_seam_turns_off_its_part_and_only_those_that_need_it(install, 
 def test_the_doctor_takes_back_what_fails_and_keeps_what_it_did_not_try(install):
     install("0.36.0")
     assert "hybrid" in doctor(layout="sliding window + full attention")
-    assert doctor(layout="2 mamba + full attention") == doctor() == {"lora", "attention"}
-    assert doctor("reuse from disk") == {"lora", "attention", "disk", "prefetch"}
-    assert doctor(DRAFTS) == {"lora", "attention", "drafts"}
+    assert doctor(layout="2 mamba + full attention") == doctor() == {"lora", "remote", "attention"}
+    assert doctor("reuse from disk") == {"lora", "remote", "attention", "disk", "prefetch"}
+    assert doctor(DRAFTS) == {"lora", "remote", "attention", "drafts"}
     assert {"dram", "hybrid", "pauses"} < doctor(stored_kv.NAME) < PARTS.keys()
     assert doctor("mixed-length batch") == PARTS.keys()
 
@@ -87,7 +87,7 @@ def test_the_doctor_does_not_vouch_for_what_its_preset_left_off(install, preset,
     status = switching.status(Rig(preset, dram=64, disk=64).coda)
     mechanisms = {name: status.mechanisms[name] for name in ALL_ON}
     install("0.36.0")
-    assert doctor(mechanisms=mechanisms) == {"hybrid", "lora", "attention", *untried}
+    assert doctor(mechanisms=mechanisms) == {"hybrid", "lora", "remote", "attention", *untried}
 
 
 @pytest.mark.parametrize("text", [b"", b"\xff", b"[1]", b'{"version": 2, "parts": ["scheduler"]}'])

@@ -242,7 +242,7 @@ async def test_drained_worker_finishes_what_it_has_and_gets_nothing_new(tmp_path
         await until(lambda: first.num_open)
         for key, status in ((None, 401), (ANN, 403)):
             assert (await drain(rig, first.url, key)).status == status
-        assert (await drain(rig, first.url, method="GET")).status == 405
+        assert (await drain(rig, first.url, method="PUT")).status == 405
         assert (await drain(rig, "nonsense")).status == 404
         assert rig.available == [True, True]
         answer = await (await drain(rig, first.url)).json()

@@ -124,6 +124,14 @@ class _Grid:
             for index in range(max(first(position, num_tokens), base // size), -(-position // size))
         ]
 
+    def tails(self, hashes: Sequence[bytes], position: int) -> list[bytes]:
+        """The dense groups' keys of a chunk that ends early, at `position`."""
+        return [
+            self._key(hashes, position, suffix)
+            for suffix, size, _ in self._dense
+            if position % size
+        ]
+
     def _ends(
         self, hashes: Sequence[bytes], position: int, base: int, num_tokens: int, dense_end: int
     ) -> Iterator[bytes]:
@@ -135,9 +143,7 @@ class _Grid:
             if first_end < position:
                 yield self._key(hashes, first_end, suffix)
         if position > dense_end:
-            for suffix, size, _ in self._dense:
-                if position % size:
-                    yield self._key(hashes, position, suffix)
+            yield from self.tails(hashes, position)
 
     def _key(self, hashes: Sequence[bytes], position: int, suffix: bytes) -> bytes:
         return hashes[position // self._hash_tokens - 1] + suffix
@@ -206,6 +212,14 @@ class HybridResidency(Residency):
     def locate_kept(self, hashes: Sequence[bytes], num_tokens: int) -> Prefix:
         levels = [(self._blocks, self._is_shared), *self._levels[1:]]
         return self._locate(levels, hashes, num_tokens, Prefix())
+
+    def _reach(self, hashes: Sequence[bytes], num_tokens: int, holds: Holds) -> int:
+        span = 0, min(num_tokens, len(hashes) * self._layout.hash_tokens), num_tokens + 1
+        return self._chunks.search(holds, hashes, span, _Search(), ()).end
+
+    def _keys_at(self, hashes: Sequence[bytes], position: int, num_tokens: int) -> list[bytes]:
+        grid = self._chunks
+        return grid.tails(hashes, position) + grid.checkpoint(hashes, position, 0, num_tokens + 1)
 
     def _locate(
         self, levels: Sequence[_Level], hashes: Sequence[bytes], num_tokens: int, guess: Prefix

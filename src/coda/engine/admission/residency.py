@@ -8,8 +8,9 @@ vLLM makes its own lookup for the one that it admits.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from vllm.v1.core.block_pool import BlockPool
 from vllm.v1.request import Request
@@ -61,6 +62,38 @@ class Residency:
     def keys(self, hashes: Sequence[bytes]) -> list[bytes]:
         """The keys of the chunks below the GPU that a request with this context would use."""
         return self._tiers.keys(hashes) if self._tiers else []
+
+    def is_on_host(self, key: bytes) -> bool:
+        """Whether any tier below the GPU holds the chunk."""
+        return any(holds(key) for holds in self._lower_levels if holds)
+
+    def resumption(
+        self, hashes: Sequence[bytes], num_tokens: int, more: Container[bytes] = ()
+    ) -> tuple[int, dict[bytes, int]]:
+        """Where the context can resume from the host's tiers and `more`, up to `num_tokens`.
+
+        Also returns the chunks that this takes, in order, with the token at which each ends.
+        """
+        assert self._tiers is not None
+        end = self._reach(hashes, num_tokens, lambda key: key in more or self.is_on_host(key))
+        chunks = self._tiers.positions(hashes[: end // self._block_size], self._block_size)
+        return end, chunks | dict.fromkeys(self._keys_at(hashes, end, num_tokens), end)
+
+    def in_dram(self, hashes: Sequence[bytes]) -> int:
+        """Where the context can resume from this worker's own DRAM."""
+        assert self._tiers is not None
+        dram = self._tiers.dram.chunks
+        return self._reach(hashes, len(hashes) * self._block_size, dram.__contains__)
+
+    def _reach(self, hashes: Sequence[bytes], num_tokens: int, holds: Holds) -> int:
+        """Each chunk is tested, because what another host holds may have gaps."""
+        assert self._tiers is not None
+        keys = self._tiers.keys(hashes[: num_tokens // self._block_size])
+        return sum(1 for _ in takewhile(holds, keys)) * self._tiers.chunk_tokens
+
+    def _keys_at(self, hashes: Sequence[bytes], position: int, num_tokens: int) -> list[bytes]:
+        """What resuming at `position` needs besides the dense groups' whole chunks."""
+        return []
 
     def _num_blocks_in_use(self, hashes: Sequence[bytes], num_tokens: int, guess: int) -> int:
         """Blocks of the prefix that other requests hold already, and so need no room."""

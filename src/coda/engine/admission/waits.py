@@ -23,7 +23,7 @@ from vllm.v1.request import Request, RequestStatus
 from coda.engine.compat.view import SchedulerView
 from coda.engine.kv.sessions import Sessions
 from coda.engine.mechanism import Mechanism
-from coda.wire import MAX_REQUEST_ID_CHARS, Wait, session_of, tag_of, tier_of
+from coda.wire import MAX_REQUEST_ID_CHARS, Wait, age_ms_of, session_of, tag_of, tier_of
 
 MAX_REPORTED = 64
 """Current waits in one report, and as many ended ones."""
@@ -75,7 +75,8 @@ class Waits(Mechanism):
         self._room_at_start = 0
 
     def on_arrival(self, request: Request) -> None:
-        account = _Account(request, float(request.arrival_time) * 1e3)
+        # The gateway accounts for the time that a moved request has waited elsewhere.
+        account = _Account(request, request.arrival_time * 1e3 + age_ms_of(request.session_id))
         session = self._sessions.of(request.request_id)
         if session and session.num_shared_blocks is not None:
             account.shared_tokens = session.num_shared_blocks * self._view.hash_block_size

@@ -62,6 +62,14 @@ PARTS = {
     "prefetch": Part(
         "KV is read only at admission", "admission.prefetch", "OffloadingConnector", needs=("disk",)
     ),
+    "remote": Part(
+        "no KV is fetched from other hosts, and no session is handed over",
+        "tiers.remote.tier tiers.remote.exchange tiers.remote.inbox tiers.remote.outbox "
+        "admission.fetcher admission.adopter admission.prices",
+        "SecondaryTierManager TieringOffloadingManager TransferJob JobResult ReqContext "
+        "OffloadingConfig OffloadingParallelConfig",
+        needs=("disk",),
+    ),
     "reclaim": Part(
         "eviction is vLLM's own LRU",
         "kv.reclaim compat.offloading:evictable_in_order compat.offloading:mark_used",

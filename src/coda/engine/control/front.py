@@ -32,6 +32,7 @@ COUNTERS_TIMEOUT_S = 1.0
 """A scrape during a longer step gets the previous counts."""
 
 _RoundEnds = Annotated[list[wire.RoundEnd], msgspec.Meta(max_length=wire.MAX_ROUND_ENDS)]
+_SessionKey = Annotated[str, msgspec.Meta(max_length=wire.MAX_SESSION_KEY_CHARS)]
 
 
 class _Refusal(Exception):
@@ -87,15 +88,12 @@ class WorkerFront:
             with suppress(TimeoutError):
                 counting = asyncio.shield(_ask(scope, "coda_counters"))
                 self._counters.values = await asyncio.wait_for(counting, COUNTERS_TIMEOUT_S)
-        if route not in (("GET", wire.SNAPSHOT_PATH), ("POST", wire.ROUND_ENDS_PATH)):
+        if (handler := _GATEWAY_ROUTES.get(route)) is None:
             return None
         api_keys = scope["app"].state.args.api_key or [envs.VLLM_API_KEY]
         if any(api_keys) and not bears(scope, filter(None, api_keys)):
             return needs_key()
-        if request.method == "GET":
-            snapshot = await _ask(scope, "coda_snapshot", _seen_snapshot(request))
-            return Response(snapshot, media_type="application/json")
-        return await _report_round_ends(request)
+        return await handler(request)
 
     async def _administer(self, request: Request) -> Response:
         if not self._admin_key:
@@ -136,12 +134,39 @@ async def _read(request: Request, kind: Any, name: str) -> Any:
         raise _Refusal(400, f"Not {name}: {problem}") from None
 
 
+async def _snapshot(request: Request) -> Response:
+    snapshot = await _ask(request.scope, "coda_snapshot", _seen_snapshot(request))
+    return Response(snapshot, media_type="application/json")
+
+
 async def _report_round_ends(request: Request) -> Response:
     ends = await _read(request, _RoundEnds, "a list of round ends")
     for end in ends:
         end.tools[:] = [name[: wire.MAX_TOOL_NAME_CHARS] for name in end.tools[: wire.MAX_TOOLS]]
     await _ask(request.scope, "coda_round_ends", msgspec.json.encode(ends))
     return Response(status_code=204)
+
+
+async def _context(request: Request) -> Response:
+    session = await _read(request, _SessionKey, "a session's key")
+    context = await _ask(request.scope, "coda_context", session)
+    return Response(context, media_type="application/json")
+
+
+async def _hand_over(request: Request) -> Response:
+    handed = await _read(request, wire.HandOver, "a hand-over")
+    if wire.session_of(handed.context.session) != handed.context.session:
+        raise _Refusal(400, "Not a hand-over: its session's key is empty or too long.")
+    num_tokens = await _ask(request.scope, "coda_hand_over", msgspec.json.encode(handed))
+    return Response(str(num_tokens), media_type="application/json")
+
+
+_GATEWAY_ROUTES = {
+    ("GET", wire.SNAPSHOT_PATH): _snapshot,
+    ("POST", wire.ROUND_ENDS_PATH): _report_round_ends,
+    ("POST", wire.CONTEXT_PATH): _context,
+    ("POST", wire.HAND_OVER_PATH): _hand_over,
+}
 
 
 async def _switch(request: Request) -> None:
@@ -169,6 +194,7 @@ class _Counters(Collector):
             yield CounterMetricFamily(f"coda_worker_{name}", about, count)
         for name, label, about in (
             ("attention_steps", "plan", "Steps with decode rows, by plan."),
+            ("remote_fetches", "outcome", "Contexts that another host was named for, by outcome."),
             ("observed", "kind", "While observing: decisions seen, and those Coda would change."),
         ):
             family = CounterMetricFamily(f"coda_worker_{name}", about, labels=[label])

@@ -57,6 +57,7 @@ def status(controller: Controller, attention: AttentionReport | None = None) -> 
     if admission is Admission.FIFO and controller.cache_aware[0]:
         admission = Admission.CACHE_AWARE
     names = "none" if tiers is None else "dram, disk" if tiers.disk else "dram"
+    names += ", remote" if controller.fetcher else ""
     return wire.Status(
         coda_version=versions.coda(),
         preset=controller.preset_name,

@@ -1,6 +1,8 @@
 """The engine's answers to the API process, which asks between two steps."""
 
 import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import count, islice
 from typing import Any
 
@@ -14,7 +16,18 @@ from coda.engine.controller import Controller
 from coda.engine.tiers.peers import host_id
 from coda.policy.admission import Prefix
 from coda.policy.reclaim import Session
-from coda.wire import ACTIVE, Account, Drafts, Residency, RoundEnd, Snapshot, TierUsage, Wait
+from coda.wire import (
+    ACTIVE,
+    Account,
+    Context,
+    Drafts,
+    HandOver,
+    Residency,
+    RoundEnd,
+    Snapshot,
+    TierUsage,
+    Wait,
+)
 
 MAX_PUBLISHED_SESSIONS = 256
 """Each session in a snapshot costs the engine's loop some microseconds."""
@@ -29,15 +42,18 @@ class Telemetry:
     def snapshot(self) -> Snapshot:
         """The part of a snapshot that routing needs."""
         controller, sessions, room, host = self._controller, {}, None, ""
-        num_background = interactive_room = None
+        num_background = interactive_room = remote = None
+        kv_format = ""
         with controller.guard:
             sessions = self._resident_sessions()
             if controller.frontier:
                 room = self._as_tokens(controller.frontier.spare_blocks())
             if controller.classes and (num_background := controller.classes.num_background):
                 interactive_room = self._as_tokens(controller.classes.interactive_spare_blocks())
-            if controller.tiers and switching.mode(controller) == ACTIVE:
-                host = host_id()
+            if (tiers := controller.tiers) and switching.mode(controller) == ACTIVE:
+                host, kv_format = host_id(), tiers.fingerprint[:16] if controller.adopter else ""
+                if controller.prices and tiers.remote and tiers.remote.exchange.address:
+                    remote = controller.prices.report(tiers.remote.exchange.address)
         num_running, num_waiting = self._view.request_counts()
         return Snapshot(
             boot_id=self._boot_id,
@@ -57,6 +73,8 @@ class Telemetry:
             num_background=num_background,
             interactive_room_tokens=interactive_room,
             host=host,
+            kv_format=kv_format,
+            remote=remote,
         )
 
     def full_snapshot(
@@ -87,6 +105,18 @@ class Telemetry:
             with self._controller.guard:
                 for end in ends:
                     self._controller.sessions.end_round(end.session, end.tools)
+
+    def context(self, session: str) -> Context | None:
+        adopter = self._controller.adopter
+        return adopter.describe(session) if adopter else None
+
+    def adopt(self, handed: HandOver, on_end: Callable[[int], None]) -> None:
+        """`on_end` is not called if the policies fail meanwhile."""
+        controller = self._controller
+        if controller.adopter is None or switching.mode(controller) != ACTIVE:
+            return on_end(0)
+        with controller.guard:
+            controller.adopter.adopt(handed, on_end)
 
     def _as_tokens(self, num_blocks: int) -> int:
         view, layout = self._view, self._controller.layout
@@ -165,8 +195,19 @@ def install() -> None:
     def coda_round_ends(core: Any, body: bytes) -> None:
         telemetry(core).end_rounds(msgspec.json.decode(body, type=list[RoundEnd]))
 
+    def coda_context(core: Any, session: str) -> bytes:
+        return msgspec.json.encode(telemetry(core).context(session))
+
+    def coda_hand_over(core: Any, body: bytes) -> Future[int]:
+        """vLLM sends the answer once the future has it."""
+        adopted: Future[int] = Future()
+        telemetry(core).adopt(msgspec.json.decode(body, type=HandOver), adopted.set_result)
+        return adopted
+
     def coda_counters(core: Any) -> dict[str, dict[str, int]]:
+        fetcher = core.scheduler.coda.fetcher
         return {
+            "remote_fetches": dict(fetcher.outcomes) if fetcher else {},
             "scheduler": dict(core.scheduler.coda.counters),
             "observed": dict(core.scheduler.coda.guard.observed),
             "attention_steps": attention(core).latest().steps,
@@ -179,4 +220,4 @@ def install() -> None:
         return switching.switch(core.scheduler.coda, name, observe)
 
     methods = coda_snapshot, coda_round_ends, coda_counters, coda_status, coda_switch
-    patch(EngineCore, **{method.__name__: method for method in methods})
+    patch(EngineCore, **{m.__name__: m for m in (*methods, coda_context, coda_hand_over)})

@@ -49,6 +49,9 @@ class Sessions:
         found = self._by_request.get(request_id)
         return found[1] if found else None
 
+    def find(self, key: str) -> Session | None:
+        return self._named.get(key)
+
     def owner_of(self, request_id: str) -> Session | None:
         """As `of`, but also for the request just finished: freeing it caches a Mamba state."""
         last_id, last_session = self._last_finished

@@ -42,6 +42,8 @@ class TierSizes:
     disk_bytes_per_day: int = 0
     is_default: bool = False
     """Nobody asked for these tiers, so they give way to anything."""
+    remote: str | None = None
+    """The interface, address or network on which KV is shared with other hosts."""
 
 
 def additions(own: Mapping[str, Any], settings: WorkerSettings, tiers: TierSizes) -> dict[str, Any]:
@@ -83,6 +85,8 @@ def transfer_fields(tiers: TierSizes) -> dict[str, Any]:
         if tiers.disk_bytes_per_day:
             place["max_bytes_per_day"] = tiers.disk_bytes_per_day
         secondary.append({"type": "DiskTier", "module_path": PLUGIN, **place})
+    if tiers.remote is not None:
+        secondary.append({"type": "RemoteTier", "module_path": PLUGIN, "network": tiers.remote})
     return {
         "kv_connector": "OffloadingConnector",
         "kv_role": "kv_both",

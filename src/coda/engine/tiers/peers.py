@@ -112,8 +112,9 @@ class _Peer:
 class Peers:
     """The regions beside `own_table` whose workers have the same user and KV fingerprint."""
 
-    def __init__(self, own_table: Path, fingerprint: str) -> None:
+    def __init__(self, own_table: Path, fingerprint: str, with_own: bool = False) -> None:
         self._own_table, self._suffix = own_table, _table_suffix(fingerprint)
+        self._with_own = with_own
         self._peers: dict[Path, _Peer] = {}
         self._discover_at = 0.0
 
@@ -137,7 +138,7 @@ class Peers:
             region = table.with_name(table.name.removesuffix(self._suffix))
             try:
                 ours = table.lstat().st_uid == region.lstat().st_uid == os.getuid()
-                if ours and table != self._own_table:
+                if ours and (self._with_own or table != self._own_table):
                     yield table, self._peers.get(table) or _Peer(table, region)
             except (OSError, ValueError):  # Its worker is just stopping.
                 continue

@@ -50,12 +50,13 @@ class WritableStore(Store, Protocol):
 
 @dataclass(slots=True)
 class _RequestState:
+    context: ReqContext
     promotions: Counter[bytes] = field(default_factory=Counter)
     declined: bool = False
     stamp_ns: int | None = None
 
 
-class _LowerTier(SecondaryTierManager):
+class LowerTier(SecondaryTierManager):
     """Only the scheduler's thread calls it. `store` is set once the engine's identity is known."""
 
     store: Store
@@ -81,8 +82,11 @@ class _LowerTier(SecondaryTierManager):
     def is_declined(self, request_id: str) -> bool:
         return self._requests[request_id].declined
 
+    def context_of(self, request_id: str) -> ReqContext:
+        return self._requests[request_id].context
+
     def on_new_request(self, req_context: ReqContext) -> Any:
-        self._requests[req_context.req_id] = _RequestState()
+        self._requests[req_context.req_id] = _RequestState(req_context)
         return tier_request_context(receives_stores=False)
 
     def on_request_finished(self, req_context: ReqContext) -> None:
@@ -145,7 +149,7 @@ class _LowerTier(SecondaryTierManager):
         return result
 
 
-class PeerTier(_LowerTier):
+class PeerTier(LowerTier):
     medium = Medium.CPU
     store: PeerStore
     _is_fresh = False
@@ -168,7 +172,7 @@ class PeerTier(_LowerTier):
         self._is_fresh = False
 
 
-class DiskTier(_LowerTier):
+class DiskTier(LowerTier):
     medium = Medium.STORAGE
     store: WritableStore
     now_ms: Callable[[], float]

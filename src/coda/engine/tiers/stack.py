@@ -1,13 +1,13 @@
 """The scheduler's one handle on the tiers below the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import OffloadingConnector
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.kv_offload.base import make_offload_key
+from vllm.v1.kv_offload.base import ReqContext, make_offload_key
 
 from coda.engine.compat import cascades, offloading
 from coda.engine.kv.adapters import Adapters
@@ -16,6 +16,7 @@ from coda.engine.tiers.disk import DiskStore
 from coda.engine.tiers.dram import DramOrder
 from coda.engine.tiers.fingerprint import kv_fingerprint
 from coda.engine.tiers.peers import Peers, SlotTable
+from coda.engine.tiers.remote.tier import RemoteTier
 from coda.engine.tiers.secondary import DiskTier, PeerTier
 from coda.wire import TierUsage
 
@@ -25,13 +26,15 @@ ANY_LENGTH = 1 << 30
 class Tiers:
     def __init__(self, connector: OffloadingConnector) -> None:
         self._offloading = connector.scheduler
-        manager = self._offloading.manager
+        manager = self._manager = self._offloading.manager
         self.dram: DramOrder = offloading.dram_policy(manager)
         self._region = offloading.dram_region(manager)
         if tiers := manager.secondary_tiers:
             cascades.flush_only_when_pending(manager)
         self.peers = next((tier for tier in tiers if isinstance(tier, PeerTier)), None)
         self.disk = next((tier for tier in tiers if isinstance(tier, DiskTier)), None)
+        self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
+        self.fingerprint = ""
         self._files: DiskStore | None = None
         self._adapters: Adapters | None = None
 
@@ -67,7 +70,7 @@ class Tiers:
     def open(self, config: VllmConfig, kv_cache_config: KVCacheConfig) -> None:
         groups = [(g.group_idx, g.tokens_per_block, g.tokens_per_chunk) for g in self.groups]
         layout = (kv_cache_config.kv_cache_layout, self.chunk_bytes, groups)
-        fingerprint = kv_fingerprint(config, layout, kv_cache_config)
+        fingerprint = self.fingerprint = kv_fingerprint(config, layout, kv_cache_config)
         if config.lora_config is not None:
             self._adapters = Adapters()
             self._adapters.install()
@@ -79,6 +82,13 @@ class Tiers:
             disk = self.disk
             self._files = disk.store = DiskStore(
                 disk.directory, disk.max_bytes, fingerprint, disk.max_bytes_per_day
+            )
+        if self.remote is not None and self.dram.slots is not None:
+            from coda.engine.tiers.remote.exchange import P2pExchange
+
+            remote, dram = self.remote, Peers(self.dram.slots.path, fingerprint, with_own=True)
+            remote.exchange = P2pExchange(
+                remote.network, remote.spec, self.chunk_bytes, fingerprint, dram, self._files
             )
 
     def allow_reads(self, is_allowed: bool) -> None:
@@ -104,6 +114,32 @@ class Tiers:
         start = chunk.chunk_id * self.chunk_bytes
         with self._region.create_kv_memoryview() as view, view.cast("B") as rows:
             return bytearray(rows[start : start + self.chunk_bytes])
+
+    def begin_request(self, name: str) -> None:
+        """Open a request that vLLM's scheduler does not have, only to promote chunks for it."""
+        self._manager.on_new_request(ReqContext(name))
+
+    def end_request(self, name: str) -> None:
+        self._manager.on_request_finished(self._context_of(name))
+
+    def promote(self, request_id: str, positions: Mapping[bytes, int]) -> None:
+        """Have these chunks read into DRAM, each from the nearest tier that holds it.
+
+        Call it just before vLLM schedules a step, at whose end the reads begin.
+        """
+        context = self._context_of(request_id)
+        for key, position in positions.items():
+            context.set_offload_key_position(key, position)
+        self.dram.on_request_access(positions, context)  # Those that are here must not make room.
+        for key in positions:
+            self._manager.lookup(key, context)
+
+    def is_arriving(self, key: bytes) -> bool:
+        return (chunk := self.dram.chunks.get(key)) is not None and not chunk.is_ready
+
+    def _context_of(self, request_id: str) -> ReqContext:
+        assert self.peers is not None
+        return self.peers.context_of(request_id)
 
     @property
     def dram_bytes(self) -> int:
@@ -138,4 +174,22 @@ class Tiers:
             for group in self._dense
             for step in [group.hashes_per_chunk]
             for block_hash in block_hashes[start // step * step + step - 1 :: step]
+        ]
+
+    def positions(self, block_hashes: Sequence[bytes], hash_tokens: int) -> dict[bytes, int]:
+        """The dense groups' chunks in order, with the token at which each ends."""
+        return {
+            make_offload_key(block_hashes[end - 1], group.group_idx): end * hash_tokens
+            for end in range(1, len(block_hashes) + 1)
+            for group in self._dense
+            if end % group.hashes_per_chunk == 0
+        }
+
+    def all_keys(self, block_hashes: Sequence[bytes]) -> list[bytes]:
+        """Of every chunk of this context that a tier might hold, in any group."""
+        return [
+            make_offload_key(block_hash, group.group_idx)
+            for group in self.groups
+            for step in [1 if self.has_partial_hits else group.hashes_per_chunk]
+            for block_hash in block_hashes[step - 1 :: step]
         ]

@@ -33,7 +33,7 @@ _SHAPE = {
 
 
 def engine_config(
-    capacity: Capacity, policy: Policy, layout: KvLayout | None = None
+    capacity: Capacity, policy: Policy, layout: KvLayout | None = None, has_remote: bool = False
 ) -> tuple[VllmConfig, KVCacheConfig]:
     """The counts of blocks are the capacity's. Their bytes are one GPU's, or a stand-in model's."""
     num_blocks = capacity.gpu_bytes // capacity.block_bytes
@@ -66,7 +66,9 @@ def engine_config(
     if dram_blocks := capacity.dram_bytes // capacity.block_bytes:
         disk = Path() if capacity.disk_bytes else None
         block_bytes = kv_config.kv_cache_tensors[0].size // kv_config.num_blocks
-        sizes = launch.TierSizes("virtual", dram_blocks * block_bytes, disk)
+        sizes = launch.TierSizes(
+            "virtual", dram_blocks * block_bytes, disk, remote="virtual" if has_remote else None
+        )
         config.kv_transfer_config = launch.transfer_config(sizes)
         config.kv_transfer_config.kv_connector_extra_config.update(
             spec_name="VirtualSpec", spec_module_path="coda.engine.virtual.tiers"

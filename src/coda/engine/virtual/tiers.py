@@ -17,6 +17,7 @@ from coda.engine.tiers.dram import DramOrder
 from coda.engine.tiers.spec import CodaTieringSpec
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual.clock import Clock, Link
+from coda.engine.virtual.network import Network, Port, VirtualExchange
 
 
 class _Region:
@@ -88,12 +89,17 @@ class Host:
 
     clock: Clock
     disk: VirtualDisk
+    network: Network | None = None
+    """Without one, its workers have no remote tier."""
     drams: list[DramOrder] = field(default_factory=list)
+    port: Port = field(init=False)
     disk_reads: Link = field(init=False)
     disk_writes: Link = field(init=False)
 
     def __post_init__(self) -> None:
         self.disk_reads, self.disk_writes = Link(self.clock), Link(self.clock)
+        in_dram = _VirtualPeers(self.drams, None)
+        self.port = Port(lambda key: key in in_dram or key in self.disk)
 
     def attach(self, tiers: Tiers, restore: Curve, load: Curve, wake: Callable[[], None]) -> None:
         """`wake` is called whenever one of this worker's jobs has ended."""
@@ -105,15 +111,26 @@ class Host:
         tiers.peers.store = _VirtualPeers(self.drams, tiers.dram)
         tiers.peers.readers = _Executor(Link(self.clock), chunk_ms(restore), wake)
         self.drams.append(tiers.dram)
+        tiers.fingerprint = "virtual"
+        if tiers.remote is not None and self.network is not None:
+            tiers.remote.exchange = VirtualExchange(
+                self.network, self.port, tiers.chunk_bytes, wake
+            )
         if tiers.disk is not None:
             self.disk.chunk_bytes = tiers.chunk_bytes
             tiers.disk.store = self.disk
             tiers.disk.readers = _Executor(self.disk_reads, chunk_ms(load), wake)
             tiers.disk.writer = _Executor(self.disk_writes, chunk_ms(load), wake)
 
+    def detach(self, tiers: Tiers) -> None:
+        """The worker has stopped, and its DRAM is gone."""
+        self.drams.remove(tiers.dram)
+        if tiers.remote is not None:
+            tiers.remote.exchange.close()
+
 
 class _VirtualPeers:
-    def __init__(self, drams: list[DramOrder], own: DramOrder) -> None:
+    def __init__(self, drams: list[DramOrder], own: DramOrder | None) -> None:
         self._drams, self._own = drams, own
 
     def refresh(self) -> None:

@@ -13,7 +13,7 @@ from vllm.v1.core.kv_cache_utils import resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 from coda.costs.setup import Setup
@@ -29,7 +29,7 @@ from coda.engine.virtual.skipping import TOKEN, Row, SkippedSteps
 from coda.engine.virtual.steps import StepTimer
 from coda.engine.virtual.tiers import Host
 from coda.settings import Policy
-from coda.wire import Snapshot, tier_of
+from coda.wire import HandOver, Snapshot, tier_of
 
 EMPTY_STEP_MS = 1.0
 """vLLM sleeps this long after a step in which the model did not run."""
@@ -74,7 +74,9 @@ class VirtualWorker:
         self._setup, self._clock, self._skip, self._drafter = setup, host.clock, skip, drafter
         self.timer = StepTimer(setup, policy, shared_tokens)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
-        config, _ = configs = engine_config(setup.capacity, policy, setup.layout)
+        config, _ = configs = engine_config(
+            setup.capacity, policy, setup.layout, bool(host.network)
+        )
         config.scheduler_config.async_scheduling = is_async
         config.scheduler_config.policy = "priority" if by_priority else "fcfs"
         if drafter:
@@ -92,6 +94,24 @@ class VirtualWorker:
 
     def submit(self, job: Job) -> None:
         self._inbox.append(partial(self.scheduler.add_request, self.request(job)))
+        self._wake()
+
+    def abort(self, job: Job) -> None:
+        """The job's client hears nothing more of it."""
+        job.on_token, job.on_end = lambda _: None, lambda: None
+
+        def abort() -> None:
+            self._catch_up()
+            self._skipped = None
+            if self._jobs.pop(job.request_id, None):
+                self._responses.pop(job.request_id, None)
+                self.scheduler.finish_requests(job.request_id, RequestStatus.FINISHED_ABORTED)
+
+        self._inbox.append(abort)
+        self._wake()
+
+    def adopt(self, handed: HandOver, on_end: Callable[[int], None]) -> None:
+        self._inbox.append(partial(self.telemetry.adopt, handed, on_end))
         self._wake()
 
     def end_round(self, session: str, tools: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from importlib.resources import files
 from itertools import islice
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from coda import wire
 from coda.gateway.config import GatewayConfig
@@ -34,7 +35,6 @@ MAX_DRAWN = 2000
 _MAX_TIMELINE_S = 3600
 _MAX_KEPT_TRENDS = 16
 PATH = "/dashboard"
-DRAIN_PATH = "/admin/drain"
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
@@ -55,7 +55,8 @@ class Dashboard:
         yield "GET", f"{PATH}/request", self.request, Access.USER
         yield "GET", f"{PATH}/prefixes", self.lost_prefixes, Access.USER
         for method in ("POST", "DELETE"):
-            yield method, DRAIN_PATH, self.drain, Access.ADMIN
+            yield method, wire.DRAIN_PATH, self.drain, Access.ADMIN
+        yield "GET", wire.DRAIN_PATH, self.drains, Access.ADMIN
 
     async def state(self, request: web.BaseRequest, caller: Caller) -> web.Response:
         """The workers and the health line are shown even if the history cannot be read."""
@@ -181,10 +182,10 @@ class Dashboard:
         if worker is None:
             raise ApiError(404, "No such worker. Name one by its URL, as ?worker=URL.")
         self._history.drains.set(worker, request.method == "POST")
-        url = worker.link.url
-        return _json(
-            {"worker": url, "draining": worker.is_draining, "open_requests": len(worker.tickets)}
-        )
+        return _json(asdict(self._pool.drain_status(worker)))
+
+    async def drains(self, request: web.BaseRequest, caller: Caller) -> web.Response:
+        return _json([asdict(self._pool.drain_status(worker)) for worker in self._pool.workers])
 
 
 def _json(value: object) -> web.Response:

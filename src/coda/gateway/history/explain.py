@@ -24,12 +24,12 @@ class Part(NamedTuple):
 PARTS = {
     "upload": Part("Upload", "arriving at the gateway", "waiting"),
     "held": Part("In the gateway", "in the gateway, before it was sent to a worker", "waiting"),
-    "retry": Part("Earlier attempts", "on workers that failed it or were busy", "waiting"),
+    "retry": Part("Earlier attempts", "on workers that failed it, or had no room", "waiting"),
     "intake": Part("Intake", "being tokenized, or waiting for the running step to end", "waiting"),
     "busy": Part("Worker busy", "in the queue, with no slot or token budget free", "waiting"),
     "memory": Part("No room in KV memory", "waiting for room in KV memory", "waiting"),
     "order": Part("Others were put first", "in the queue while others were put first", "waiting"),
-    "loading": Part("Loading KV", "loading its cached prefix from DRAM or disk", "waiting"),
+    "loading": Part("Loading KV", "loading its cached prefix from a lower tier or host", "waiting"),
     "prefill": Part("Prefill", "computing the part of its prompt that was not cached", "prefill"),
     "waiting": Part("Queue and prefill", "on the worker before its first token", "unknown"),
     "worker": Part("On the worker", "on the worker, from its queue to the last token", "unknown"),
@@ -39,11 +39,13 @@ PARTS = {
     "client": Part("Slow client", "waiting for its client to read the answer", "stalled"),
     "transit": Part("Transit", "on the network and in the worker's API server", "decode"),
 }
-_TIERS = {"gpu": "the GPU", "dram": "DRAM", "other": "another store"}
+_TIERS = {"gpu": "the GPU", "dram": "DRAM", "remote": "another host", "other": "another store"}
 _REASONS = {
     "affinity": "held the session's prefix",
     "load": "had the least load",
     "memory": "had room in KV memory",
+    "sooner": "could start it sooner than the session's own host",
+    "moved": "could start it sooner than the worker where it was waiting",
     "length": "was decoding contexts of a like length",
     "round_robin": "was next in turn",
 }

@@ -65,7 +65,8 @@ _ADVICE = {
     Cause.MOVED: Advice(
         "The session moved to a worker that cannot reach its KV",
         "Sessions move when their worker is overloaded, drained or down. Add workers, give each "
-        "host a DRAM tier, and use a policy that routes by session.",
+        "host a DRAM tier, and turn on --remote-kv. If it is on, the link was too slow to pay, or "
+        "the old worker was down.",
     ),
     Cause.RESTARTED: Advice(
         "The worker had restarted or left service",

@@ -158,12 +158,14 @@ class Metrics(Collector):
         draining = _gauge("worker_draining", "1 while drained or being removed.", "worker")
         load = _gauge("worker_load", "Requests running or waiting.", "worker")
         ejections = _counter("worker_ejections", "Times taken out of service.", "worker")
+        handed = _counter("worker_sessions_handed_over", "While draining.", "worker")
         for worker in self._placement.workers:
+            handed.add_metric([worker.link.url], worker.num_handed_over)
             up.add_metric([worker.link.url], worker.available)
             draining.add_metric([worker.link.url], worker.is_draining)
             load.add_metric([worker.link.url], worker.load)
             ejections.add_metric([worker.link.url], worker.num_ejections)
-        return up, draining, load, ejections
+        return up, draining, load, ejections, handed
 
     def _worker_reports(self) -> Iterable[Metric]:
         """From snapshots, which stock vLLM does not offer."""
@@ -173,6 +175,7 @@ class Metrics(Collector):
         gain = _gauge("worker_tokens_per_step", "A request's tokens in a recent step.", "worker")
         used = _gauge("worker_tier_used_bytes", "KV held in a tier.", "worker", "tier")
         capacity = _gauge("worker_tier_capacity_bytes", "The size of a tier.", "worker", "tier")
+        rate = _gauge("worker_fetch_bytes_per_second", "From other hosts, as priced.", "worker")
         waited = _counter(
             "worker_wait_seconds", "Requests' time before their first token.", "worker", "cause"
         )
@@ -187,13 +190,15 @@ class Metrics(Collector):
             info.add_metric([url, *(fact[:_MAX_LABEL_CHARS] for fact in facts)], 1)
             queue.add_metric([url], snapshot.num_waiting)
             gain.add_metric([url], snapshot.tokens_per_step)
+            if worker.remote:
+                rate.add_metric([url], worker.remote.bytes_per_s)
             for tier in TIERS:
                 if usage := snapshot.tiers.get(tier):
                     used.add_metric([url, tier], usage.used_bytes)
                     capacity.add_metric([url, tier], usage.capacity_bytes)
             for cause, seconds in self._scores.of(worker).waited_s.items():
                 waited.add_metric([url, cause], seconds)
-        return info, off, queue, gain, used, capacity, waited
+        return info, off, queue, gain, used, capacity, rate, waited
 
     def _merge_workers(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}

@@ -223,6 +223,7 @@ class Monitor:
         self._snapshot_problem, worker.parts_off = None, snapshot.off
         self._placement.end_poll(worker, poll, snapshot)
         self._observers.notify("snapshot_taken", worker, snapshot)
+        self._placement.move_waiting(worker)
         return True
 
     async def _watch_progress(self) -> None:

@@ -7,11 +7,13 @@ import time
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from coda import wire
 from coda.errors import UserError
 from coda.gateway.config import GatewayConfig
 from coda.gateway.net.link import Link, parse_address
 from coda.gateway.workers.catalog import Catalog
 from coda.gateway.workers.events import Observers, log_failure, spawn
+from coda.gateway.workers.hand_over import hand_over
 from coda.gateway.workers.monitor import Monitor
 from coda.gateway.workers.placement import Placement
 from coda.gateway.workers.stored import StoredResponses
@@ -46,6 +48,10 @@ class _Member:
     monitoring: asyncio.Task[None]
     leaving: asyncio.Task[None] | None = None
     leaves_at: float = 0.0
+    """When its open requests are out of time."""
+    hands_over_until: float = 0.0
+    handing_over: asyncio.Task[None] | None = None
+    """Set while it is draining."""
     is_drained_by_operator: bool = False
     """An operator's drain stays in force if a removal is cancelled."""
 
@@ -85,7 +91,7 @@ class Pool:
             if member.leaving:
                 member.leaving.cancel()
                 member.leaving = None
-                member.worker.set_draining(member.is_drained_by_operator)
+                self._set_draining(member, member.is_drained_by_operator)
             return member.worker
         config, timing = self._config, self._config.timing
         link = Link(url, config.worker_key, timing.health_timeout_s, config.worker_ca, server_name)
@@ -101,7 +107,10 @@ class Pool:
         return self._members[worker.link.url].leaving is not None
 
     async def remove(self, url: str, timeout_s: float | None = None) -> None:
-        """Drain it, then forget it. What is still open after the timeout moves or fails."""
+        """Drain it, then forget it. What is still open after the timeout moves or fails.
+
+        A timeout that is given bounds the hand-over of its sessions too.
+        """
         if member := self._members.get(parse_address(url).url):
             await asyncio.wait([self._begin_removal(member, timeout_s)])
 
@@ -113,15 +122,30 @@ class Pool:
                 self._begin_removal(member, None)
 
     def drain(self, url: str) -> None:
-        """Send it nothing new. Its open requests go on, and its sessions move as they return."""
+        """Send it nothing new. Its open requests go on, and its sessions are handed over."""
         member = self._member(url)
         member.is_drained_by_operator = True
-        member.worker.set_draining(True)
+        self._set_draining(member, True)
 
     def undrain(self, url: str) -> None:
         member = self._member(url)
         member.is_drained_by_operator = False
-        member.worker.set_draining(member.leaving is not None)
+        self._set_draining(member, member.leaving is not None)
+
+    def drain_status(self, worker: Worker) -> wire.DrainStatus:
+        handing_over = self._members[worker.link.url].handing_over
+        others = [other for other in self.workers if other.available and other is not worker]
+        is_replaced = others and all(any(m in o.models for o in others) for m in worker.models)
+        return wire.DrainStatus(
+            worker=worker.link.url,
+            draining=worker.is_draining,
+            open_requests=len(worker.tickets),
+            done=handing_over is not None and handing_over.done() and not worker.tickets,
+            handed_over=worker.num_handed_over,
+            healthy=worker.is_healthy,
+            epoch=worker.epoch,
+            is_last=worker.available and not is_replaced,
+        )
 
     async def settle(self, timeout_s: float) -> None:
         """Wait for each worker's first probe and snapshot, which tell where sessions are."""
@@ -151,12 +175,24 @@ class Pool:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _set_draining(self, member: _Member, is_draining: bool) -> None:
+        member.worker.set_draining(is_draining)
+        if is_draining and member.handing_over is None:
+            timeout_s = self._config.timing.hand_over_timeout_s
+            member.handing_over = self._spawn(hand_over(self.placement, member.worker, timeout_s))
+        elif member.handing_over and not is_draining:
+            member.handing_over.cancel()
+            member.handing_over = None
+
     def _begin_removal(self, member: _Member, timeout_s: float | None) -> asyncio.Task[None]:
-        if timeout_s is None:
-            timeout_s = self._config.timing.drain_timeout_s
-        deadline = time.monotonic() + timeout_s
-        member.leaves_at = min(member.leaves_at, deadline) if member.leaving else deadline
-        member.worker.set_draining(True)
+        timing = self._config.timing
+        deadline = time.monotonic() + (timing.drain_timeout_s if timeout_s is None else timeout_s)
+        last_deadline = deadline + (timing.hand_over_timeout_s if timeout_s is None else 0)
+        if member.leaving:
+            deadline = min(deadline, member.leaves_at)
+            last_deadline = min(last_deadline, member.hands_over_until)
+        member.leaves_at, member.hands_over_until = deadline, last_deadline
+        self._set_draining(member, True)
         member.leaving = member.leaving or self._spawn(self._leave(member))
         return member.leaving
 
@@ -164,6 +200,13 @@ class Pool:
         worker = member.worker
         while (worker.tickets or worker.connections) and time.monotonic() < member.leaves_at:
             await asyncio.sleep(_POLL_S)
+        handing_over = member.handing_over
+        assert handing_over is not None
+        if worker.kv_format:
+            worker.abort_requests("was removed")  # Those that move on may still fetch from it.
+            while not handing_over.done() and time.monotonic() < member.hands_over_until:
+                await asyncio.sleep(_POLL_S)
+        handing_over.cancel()
         del self._members[worker.link.url]
         self.workers.remove(worker)
         member.monitoring.cancel()
