@@ -5,7 +5,6 @@ import re
 
 from aiohttp import web
 
-from coda.gateway.request.identity import codex_request_kind
 from tests.clients.agents import COMMANDS, LAST_WORDS, shell_call
 from tests.gateway.answers import Turn
 from tests.gateway.mocks import hang
@@ -43,12 +42,10 @@ class Model:
         return any("maximum context" in text for w in self.workers for text in w.refusals)
 
     async def __call__(self, seen):
-        headers = seen.request.headers
         if not seen.session and not self.has_overflowed:
             return await seen.answer(Turn("A title"))
         self.rounds.append(seen)
-        is_summary = not seen.json.get("tools") or codex_request_kind(headers) == "compaction"
-        if is_summary or (self.has_overflowed and not self.compactions):
+        if not seen.json.get("tools") or (self.has_overflowed and not self.compactions):
             self.compactions.append(seen)
             return await self._say(seen, f"<summary>{SUMMARY}</summary>")
         if seen.session != self.rounds[0].session:

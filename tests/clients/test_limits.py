@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from coda.gateway.config import Limits
-from coda.gateway.request.identity import codex_request_kind
 from tests.clients.agents import KEY, LAST_WORDS, START, next_turn, run_agent, shell_call
 from tests.clients.long_session import FILLER, SUMMARY
 from tests.gateway.answers import CHAT, Turn
@@ -43,7 +42,7 @@ async def test_agent_waits_out_a_limit_on_open_requests(agent, programs, tmp_pat
 
 async def test_codex_compacts_a_conversation_that_outgrows_the_largest_body(programs, tmp_path):
     def script(seen):
-        if codex_request_kind(seen.request.headers) == "compaction":
+        if not seen.json.get("tools"):
             return seen.answer(Turn(SUMMARY))
         if SUMMARY.encode() in seen.body:
             return seen.answer(Turn(LAST_WORDS))
