@@ -24,7 +24,9 @@ NUM_PACED_STREAMS = 200
 NUM_HELD_STREAMS = 2000
 
 
-def latencies_ms(ports: dict, num_bytes: int, num_requests: int, is_named: bool) -> dict:
+def latencies_ms(
+    ports: dict, num_bytes: int, num_requests: int, is_named: bool, last_role: bytes = b"user"
+) -> dict:
     """From the first byte sent to the last received, one request at a time."""
     sockets = {name: socket.create_connection(("127.0.0.1", port)) for name, port in ports.items()}
     for sock in sockets.values():
@@ -33,7 +35,8 @@ def latencies_ms(ports: dict, num_bytes: int, num_requests: int, is_named: bool)
     samples, rng = {name: [] for name in ports}, random.Random(0)
     for number in range(NUM_WARM_UPS + num_requests):
         session = number % NUM_SESSIONS
-        body = bodies[session].replace(b"Round 0", b"Round %d" % number)
+        ending = b'"%b", "content": "Round %d"'
+        body = bodies[session].replace(ending % (b"user", 0), ending % (last_role, number))
         request = rig.http_request(body, session if is_named else None)
         for name in rng.sample(list(ports), len(ports)):
             time.sleep(0.001)  # Whatever the last router does after answering is not the next's.
@@ -100,12 +103,13 @@ def main() -> None:
             routers[f"{package} {policy}"] = stack.enter_context(rig.peer(package, policy, urls))
         idle_mb = {name: server.rss_mb() for name, server in routers.items()}
         ports = {name: server.port for name, server in {**routers, "direct": direct}.items()}
-        for title, num_bytes, is_named in (
-            ("400 KB", 400_000, True),
-            ("400 KB with no session header", 400_000, False),
-            ("1 KB", 1000, True),
+        for title, num_bytes, is_named, last_role in (
+            ("400 KB", 400_000, True, b"user"),
+            ("400 KB with no session header", 400_000, False, b"user"),
+            ("400 KB with a later instruction, which Coda adapts", 400_000, True, b"system"),
+            ("1 KB", 1000, True, b"user"),
         ):
-            found = latencies_ms(ports, num_bytes, options.requests, is_named)
+            found = latencies_ms(ports, num_bytes, options.requests, is_named, last_role)
             base = found.pop("direct")
             print(f"\n{title}: added ms, p50 and p99 (direct: {base[0]:.2f}, {base[1]:.2f})")
             for name, (p50, p99) in found.items():

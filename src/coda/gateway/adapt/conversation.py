@@ -18,6 +18,7 @@ _MAX_MOVED_AMONG = 64
 """Moving a part takes a pass over its message, so in a message of more parts it stays in place."""
 
 TOOL_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_PLAIN_PARTS = ("text", "input_text", "output_text", "thinking", "reasoning_text", "tool_use")
 _BINARY = re.compile(r"\S{512}")
 _UNINFORMATIVE_FIELDS = ("type", "id", "status", "cache_control")
 # Numbers keep the spelling that the client gave them.
@@ -34,6 +35,10 @@ class Conversation:
     request: Json
     messages: list[Json]
     """The request's own list, so a change to it changes the request."""
+    unusual_parts: list[tuple[Json, Json]]
+    """Each part that is not plain text, reasoning or a call, after the message or the tool's
+    result that holds it.
+    """
     had_lone_surrogates: bool
     """Halves of characters, which no tokenizer takes. `request` has U+FFFD in their place."""
 
@@ -48,19 +53,11 @@ class Conversation:
             request, had_lone_surrogates = _decode(replace_lone_surrogates(body)), True
         messages = request.get("input" if protocol is Protocol.RESPONSES else "messages")
         is_list = isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
-        return cls(protocol, request, messages if is_list else [], had_lone_surrogates)
+        messages = messages if is_list else []
+        return cls(protocol, request, messages, _unusual_parts(messages), had_lone_surrogates)
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self.request)
-
-    def parts(self) -> Iterator[tuple[Json, Json]]:
-        """Each part of the content, with the message or the tool's result that holds it."""
-        for message in self.messages:
-            for part in objects_in(message.get(content_field(message))):
-                if kind_of(part) == "tool_result":
-                    yield from ((part, inner) for inner in objects_in(part.get("content")))
-                else:
-                    yield message, part
 
     def substitute(self, holder: Json, part: Json, text: str) -> None:
         """Put text in a part's place. `append_text` tells why it may go into a tool's result."""
@@ -98,6 +95,21 @@ class Conversation:
         if not isinstance(content := holder.get(field), list):
             holder[field] = [self.text_part(content)] if content else []
         return holder[field]
+
+
+def _unusual_parts(messages: list[Json]) -> list[tuple[Json, Json]]:
+    """Claude Code's every request passes through here, so a plain part costs no call."""
+    found = []
+    for message in messages:
+        parts = message.get(content_field(message))
+        for part in parts if isinstance(parts, list) else ():
+            if not isinstance(part, dict) or (kind := part.get("type")) in _PLAIN_PARTS:
+                continue
+            if kind != "tool_result":
+                found.append((message, part))
+            elif isinstance(inner := part.get("content"), list):
+                found += [(part, p) for p in objects_in(inner) if kind_of(p) != "text"]
+    return found
 
 
 def kind_of(value: object) -> str:

@@ -41,7 +41,7 @@ def show_dropped(conversation: Conversation) -> bool:
     Responses API, it fails with HTTP 500 on a model's refusal.
     """
     has_changed = False
-    for holder, part in list(conversation.parts()):
+    for holder, part in conversation.unusual_parts:
         if kind_of(holder) == "tool_result" and kind_of(part) not in _KEPT_IN_RESULTS:
             conversation.substitute(holder, part, describe(part))
             has_changed = True
@@ -66,7 +66,7 @@ def show_refused(conversation: Conversation) -> bool:
         for part in objects_in(item.get("content")):
             if kind_of(part) == "tool_result" and part.get("content") is not None:
                 has_changed |= _mend_result(part)
-    for holder, part in list(conversation.parts()):
+    for holder, part in conversation.unusual_parts:
         if kind_of(part) == "tool_reference":  # Few templates can show one.
             text = f"[The tool {part.get('tool_name') or part.get('name')} can now be called.]"
         elif kind_of(part) not in _KNOWN_PARTS:

@@ -28,7 +28,7 @@ _TEXT_TYPE = re.compile(r"text/|.*\b(json|xml|yaml|toml|javascript)$")
 
 
 def has_images(conversation: Conversation) -> bool:
-    return any(_modality(part) == "image" for _, part in conversation.parts())
+    return any(_modality(part) == "image" for _, part in conversation.unusual_parts)
 
 
 def replace(conversation: Conversation, limits: Mapping[str, int], *, keeps_links: bool) -> bool:
@@ -38,7 +38,7 @@ def replace(conversation: Conversation, limits: Mapping[str, int], *, keeps_link
     """
     counts: Counter[str] = Counter()
     has_changed = False
-    for holder, part in list(conversation.parts()):
+    for holder, part in conversation.unusual_parts:
         if (modality := _modality(part)) and not keeps_links and (link := _link(part)):
             text = (
                 f"[{_NAMES[modality]} was left out here, because it could not be fetched: {link}]"

@@ -48,7 +48,7 @@ _SCHEMALESS = {
 def show_custom(conversation: Conversation) -> bool:
     """vLLM refuses a custom tool that has a grammar, and hides one that is in a namespace."""
     has_changed = False
-    for holder in (conversation.request, *conversation.messages):
+    for holder in (conversation.request, *(m for m in conversation.messages if "tools" in m)):
         for namespace in list(objects_in(holder.get("tools"))):
             if kind_of(namespace) == "namespace" and namespace.get("name") == _DEFAULT_NAMESPACE:
                 members = list(objects_in(namespace.get("tools")))
