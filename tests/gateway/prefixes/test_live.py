@@ -17,8 +17,14 @@ from tests.gateway.prefixes.test_causes import Agent, ask_again, change_system
 
 pytestmark = [pytest.mark.live, pytest.mark.slow, pytest.mark.needs("prompts")]
 
+TIMING = {"probe_interval_s": 1, "snapshot_interval_s": 0.1}
+"""Quicker polls would take a large share of the worker's time."""
+
 
 class LiveAgent(Agent):
+    def text(self):
+        return super().text()[:80]  # Each byte is a token, and prefill is most of a round's time.
+
     async def send(self):
         limit = "max_output_tokens" if self.api.path.endswith("responses") else "max_tokens"
         body, num_rounds = self.body() | {"stream": True, limit: 2}, len(self.rounds)
@@ -31,7 +37,11 @@ class LiveAgent(Agent):
 
 async def test_a_real_worker_tells_a_change_from_its_template_and_from_an_eviction(tmp_path):
     flags = [*strict_chat.PARSER_FLAGS, "--served-model-name=mock", "--block-size=32"]
-    flags += ["--host=127.0.0.1", *json.loads(coda("flags", "--json"))]
+    flags += [
+        "--kv-cache-memory-bytes=16M",
+        "--host=127.0.0.1",
+        *json.loads(coda("flags", "--json")),
+    ]
     env = os.environ | {wire.ADMIN_KEY_VARIABLE: "admin", "VLLM_SERVER_DEV_MODE": "1"}
     with running(*STOCK, strict_chat.write(tmp_path), *flags, env=env) as worker:
         status = json.loads(call(worker.url + wire.POLICY_PATH, Authorization="Bearer admin")[1])
@@ -43,7 +53,7 @@ async def test_a_real_worker_tells_a_change_from_its_template_and_from_an_evicti
             assert json.loads(call(f"{worker.url}/reset_prefix_cache", {})[1])["success"]
             return "evicted"
 
-        async with gateway_before([], workers=[worker.url]) as rig:
+        async with gateway_before([], workers=[worker.url], timing=TIMING) as rig:
             await until(lambda: all(rig.available) and rig.gateway.workers[0].snapshot)
             for path in APIS:
                 agent = LiveAgent(rig, path, path)
