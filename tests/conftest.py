@@ -43,6 +43,12 @@ def _own_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _warnings_are_logged():
+    """Importing vLLM's API server raises the root logger's level to ERROR."""
+    logging.getLogger().setLevel(logging.WARNING)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return str(tiny.write(tmp_path_factory.mktemp("tiny-model")))

@@ -8,6 +8,7 @@ from coda.costs.decode import DecodeCosts
 from coda.costs.setup import Capacity, Setup
 from coda.costs.state import PrefillCosts, StateCosts
 from coda.engine.virtual.clock import Clock
+from coda.engine.virtual.drafter import Drafter
 from coda.engine.virtual.network import Network
 from coda.engine.virtual.tiers import Host, VirtualDisk
 from coda.engine.virtual.worker import Job, VirtualWorker
@@ -42,6 +43,7 @@ class Rig:
         decode=DECODE,
         batch_tokens=2048,
         by_priority=False,
+        drafts=False,
         without=("waits",),
         link_gbit=None,
         network=None,
@@ -64,8 +66,9 @@ class Rig:
         network = Network(self.clock, link_gbit) if link_gbit else network
         self.host = host or Host(self.clock, VirtualDisk(capacity.disk_bytes), network)
         policy = PRESETS[preset].override(**switches)
+        drafting = {"drafter": Drafter.of(setup, policy, None)} if drafts else {}
         self.worker = self._worker(
-            setup, policy, is_async, by_priority=by_priority, without=without
+            setup, policy, is_async, by_priority=by_priority, without=without, **drafting
         )
         self.worker._is_looping = True  # The test is the loop.
         self.scheduler, self.coda = self.worker.scheduler, self.worker.coda

@@ -10,7 +10,6 @@ from vllm.v1.request import RequestStatus
 from coda import wire
 from coda.costs.curve import Curve
 from coda.costs.decode import DecodeCosts
-from coda.engine.virtual.drafter import Drafter
 from coda.policy.reclaim import AWAY_MS
 from coda.settings import PRESETS
 from tests.engine.rig import BLOCK, DECODE, Rig, context
@@ -90,15 +89,10 @@ def test_background_work_takes_its_share_of_the_time_and_no_more(is_async, share
 
 
 def test_drafts_are_sized_for_the_requests_that_are_in_the_step():
-    class Drafting(Rig):
-        def _worker(self, setup, policy, is_async, **options):
-            drafter = Drafter.of(setup, policy, None)
-            return super()._worker(setup, policy, is_async, drafter=drafter, **options)
-
     def usual_drafts(num_jobs):
         """A row's cost grows with its tokens up to 24, as where each token wakes more experts."""
         decode = DecodeCosts(Curve((1, 24, 512), (5, 40, 45)), 0.002, 0)
-        rig, counts = Drafting("coda", gpu=600, costs=FAST, decode=decode), Counter()
+        rig, counts = Rig("coda", gpu=600, costs=FAST, decode=decode, drafts=True), Counter()
         for number in range(num_jobs):
             background(rig, str(number), 20, output=2000)
         rig.run_until(lambda: not rig.scheduler.waiting)

@@ -226,7 +226,7 @@ def test_an_exception_in_any_policy_is_logged_once_and_stock_vllm_serves_on(
     owner, method, monkeypatch, coda_log, caplog
 ):
     fail_from(monkeypatch, owner, method, call=3)
-    rig = Rig("coda", gpu=48, dram=40, disk=200, without=())
+    rig = Rig("coda", gpu=48, dram=40, disk=200, without=(), drafts=owner is TokensPerStep)
     rig.coda.set_policy(PRESETS["coda"], observe=owner is Observer)
     play(rig, 400, until=lambda: not rig.coda.guard.is_sound)
     finish(rig)
@@ -240,7 +240,11 @@ def test_an_exception_in_any_policy_is_logged_once_and_stock_vllm_serves_on(
     snapshot = rig.worker.telemetry.full_snapshot()
     assert (snapshot.mode, snapshot.knows_sessions) == (wire.STEPPED_ASIDE, False)
     assert not switching.switch(rig.coda, "paper", False)
-    assert coda_log() == [FAILED]
+    waits_call_it_too = (owner, method) == (Sessions, "of")
+    assert coda_log() == [
+        FAILED,
+        *["Explaining waits failed; serving on without."] * waits_call_it_too,
+    ]
 
 
 def test_an_exception_in_the_dram_tiers_own_choice_leaves_it_to_lru(monkeypatch, coda_log):

@@ -141,7 +141,7 @@ async def test_worker_that_never_answers_loses_its_requests_and_delays_no_other(
         frozen, well = rig.workers
         await frozen.suffer("front end frozen")
         stuck = asyncio.create_task(rig.post(session="stuck"))
-        await until(lambda: rig.loads == [1, 0])
+        await until(lambda: frozen.seen)
         assert (await rig.round(session="other")).worker is well
         assert not stuck.done()
         assert (await stuck).status == 200

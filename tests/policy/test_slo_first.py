@@ -127,8 +127,8 @@ def test_prefetch_reads_only_from_below_dram_and_fills_half_of_it_at_most():
 
 def test_tokens_per_step_follow_the_drafts_that_are_accepted():
     tokens = TokensPerStep(num_drafts=3)
-    tokens.observe([[1] * 4, [], [1] * 2])
-    assert (tokens.scheduled, tokens.mean) == (4, 3)
+    tokens.observe(gained=[4, 2], verified=[3, 2])
+    assert (tokens.scheduled, tokens.mean, tokens.mean_drafts) == (4, 3, 2.5)
     for _ in range(600):
-        tokens.observe([[1]])
+        tokens.observe([1], [3])
     assert tokens.mean == pytest.approx(1, abs=0.01)

@@ -11,7 +11,10 @@ from tests.traces.samples import at, claude_reply, claude_user, jsonl
 
 
 def words(seed):
-    return " ".join(map(str, random.Random(seed).choices(range(10**6), k=400)))
+    """Words of the tiny model's vocabulary. No two seeds have one in common."""
+    return " ".join(
+        f"w{n}" for n in random.Random(seed).sample(range(400 * seed, 400 * seed + 400), 400)
+    )
 
 
 def claude_log(shown, written):
@@ -59,7 +62,7 @@ def test_a_compaction_takes_the_text_away(tmp_path):
 def test_the_command_prints_figures_and_no_text(tmp_path, tiny_model):
     (tmp_path / "log.jsonl").write_text(jsonl(claude_log(words(0), words(0) + "\ud83d")))
     printed = coda("trace", "stats", str(tmp_path), "--drafts", tiny_model, "--json")
-    assert json.loads(printed)["drafts"]["tokens_per_step"] > 2
+    assert json.loads(printed)["drafts"]["tokens_per_step"] > 6
     assert words(0)[:13] not in printed
 
 
