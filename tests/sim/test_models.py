@@ -50,6 +50,7 @@ def test_each_kind_of_model_runs_with_the_kv_that_vllm_plans(
     setup = model(kind).setup(1, Policy())
     assert setup.layout.token_bytes == pytest.approx(token_bytes, rel=0.01)
     assert bool(setup.layout.request_bytes) == has_checkpoints
+    assert setup.layout.is_recurrent == (kind == "hybrid")
     assert 70 << 30 < setup.capacity.gpu_bytes < H100.memory_bytes
     setup = setups.with_tiers(setup, 1, 1 << 30, 1 << 30)
     given = load(2, scale=0.1, warmup_s=0, duration_s=3, max_gap_s=0.2)
@@ -108,7 +109,7 @@ def test_a_models_own_head_drafts_and_takes_memory(model):
         policy = replace(PRESETS["coda"], speculation=Speculation.MTP)
         setup = setups.with_tiers(model(kind).setup(1, policy), 1, 1 << 30, 0)
         assert simulate(SESSIONS, Case(given, setup, policy)).tokens_per_step > 2
-    with pytest.raises(UserError, match="--speculation mtp cannot work"):
+    with pytest.raises(UserError, match=r"--speculation mtp cannot work.* no MTP head"):
         model("dense").setup(1, mtp)
 
 

@@ -6,17 +6,19 @@ import pytest
 from msgspec import structs
 
 from coda.bench.workload import Workload
+from coda.costs.curve import Curve
 from coda.errors import UserError
 from coda.settings import PRESETS, Slo
-from coda.sim.batch import Case, simulate
+from coda.sim.batch import Case, simulate, simulation
 from coda.sim.planning import steady
 from coda.sim.planning.plan import Question, make_plan
 from coda.sim.planning.prices import Prices, cost
+from coda.sim.planning.search import Search
 from coda.sim.planning.speeds import find_speed
 from coda.sim.planning.traffic import Traffic
 from coda.traces.model import Round, ToolCall
 from testkit.command import coda
-from tests.sim.small import CAPACITY, SESSIONS, SETUP, arguments, load
+from tests.sim.small import CAPACITY, SESSIONS, SETUP, STATE, arguments, load
 
 TRAFFIC = Traffic(Workload(SESSIONS, load()))
 TOOL = (ToolCall("Read", 1),)
@@ -40,6 +42,44 @@ def test_a_short_steady_run_agrees_with_a_long_run_from_the_start():
     short, long = steady.simulate_steady(TRAFFIC, SESSIONS, case), simulate(SESSIONS, case)
     assert short.rounds_per_hour == pytest.approx(long.rounds_per_hour, rel=0.15)
     assert short.task_s.mean == pytest.approx(long.task_s.mean, rel=0.15)
+
+
+def test_larger_chunks_restore_less_but_cost_no_time():
+    """Three contexts of which the GPU holds one, so that each round is restored."""
+    sizes = 160_000, 170_000, 180_000, 190_000
+    session = [*(Round(n, 20, TOOL, 100) for n in sizes), Round(195_000, 1, TOOL, 1e6), Round(1, 1)]
+
+    def run(blocks_per_chunk):
+        roomy = replace(CAPACITY, gpu_bytes=2200 << 10, dram_bytes=16 << 20, disk_bytes=0)
+        setup = replace(SETUP, capacity=roomy, blocks_per_chunk=blocks_per_chunk)
+        made = simulation([session], Case(load(3), setup, PRESETS["vllm"]))
+        made.run(Slo())
+        records = [round_.record for round_ in made.rounds]
+        return sum(r.prompt_tokens - r.cached_tokens for r in records), records[-1].ended_s
+
+    (real_tokens, real_s), (coarse_tokens, coarse_s) = run(1), run(16)
+    assert coarse_tokens > 1.25 * real_tokens and coarse_s == pytest.approx(real_s, rel=0.03)
+
+
+@pytest.mark.parametrize("is_steady", [True, False])
+def test_background_agents_are_not_held_to_the_slo(brief, is_steady):
+    case = Case(load(1, background_agents=12, duration_s=15), SETUP, PRESETS["coda"])
+    search = Search(SESSIONS, case, Silent(), is_steady=is_steady)
+    result = search.run(search.sessions, case)
+    assert result.classes["background"].slo_attainment < 0.7 and result.slo_attainment >= 0.9
+    assert result.user_tps == result.classes["interactive"].user_tps
+
+
+def test_workers_that_are_added_for_a_team_share_their_hosts_disk(brief):
+    slow = replace(STATE, load=Curve((1 << 20,), (300,)))
+    sizes = replace(CAPACITY, dram_bytes=2 << 20, disk_bytes=32 << 20)
+    case = Case(load(1), replace(SETUP, capacity=sizes, state=slow), PRESETS["vllm"])
+    case = replace(case, slo=Slo(ttft_s=3))
+    alone = Search(SESSIONS, case, Silent(), is_steady=True).capacity(case)
+    assert alone.capacity.result.reuse["disk"] > 0.05
+    asked = Question(cases={"vllm": [case]}, is_steady=True, developers=8 * alone.agents)
+    plan, _ = make_plan(SESSIONS, replace(asked, is_size_open=True), Silent())
+    assert plan.needed.workers > 8 and plan.agents >= 8 * alone.agents
 
 
 def test_task_times_cover_tasks_that_are_longer_than_the_run():

@@ -43,6 +43,7 @@ class KvLayout:
     """What each token of a running request takes, in the groups that keep all of them."""
     request_bytes: int
     """What a running request takes besides, for its windows and recurrent states."""
+    is_recurrent: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +69,8 @@ class Setup:
     mtp: MtpHead | None = None
     layout: KvLayout | None = None
     """Without it, KV is one group of full attention."""
+    blocks_per_chunk: int = 1
+    """Of the tiers. More than one is an approximation: see `coda.engine.virtual.coarse`."""
     attention: AttentionProfile | None = None
     """What the cohort policy decides by. Without it, no step is split."""
     speculates: bool = False

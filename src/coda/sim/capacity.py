@@ -9,6 +9,7 @@ from coda.bench.workload import MAX_AGENTS
 from coda.errors import UserError
 from coda.sim.batch import Case, simulate
 from coda.traces.model import Session
+from coda.wire import INTERACTIVE
 
 Run = Callable[[Sequence[Session], Case], Result]
 
@@ -58,6 +59,14 @@ def largest(
 
 def with_agents(case: Case, agents: int) -> Case:
     return replace(case, load=replace(case.load, agents=agents))
+
+
+def interactive(result: Result) -> Result:
+    """The figures of the requests that people wait for. `classes` still holds the others'."""
+    if (own := result.classes.get(INTERACTIVE)) is None:
+        return result
+    kept = "model", "notes", "classes", "reuse", "tokens_per_step", "workload_id"
+    return replace(own, **{name: getattr(result, name) for name in kept})
 
 
 def meets_target(result: Result) -> bool:

@@ -30,6 +30,10 @@ class DoesNotStart(UserError):
     """vLLM would not start the model on these GPUs. It may on others, or on more."""
 
 
+class DoesNotFit(DoesNotStart):
+    """Its weights leave no room, and would leave less on fewer GPUs."""
+
+
 @dataclass(frozen=True, slots=True)
 class Model:
     """A model on a kind of GPU."""
@@ -77,14 +81,17 @@ class Model:
         return self._start(1)[1].shard
 
     def setups(self, sizes: Sequence[int], policy: Policy) -> Iterator[Setup]:
-        """For each of these tensor-parallel sizes that starts. It is an error if none does."""
-        errors = []
-        for size in sizes:
+        """For each of these tensor-parallel sizes that starts, largest first. One must start."""
+        errors, has_started = [], False
+        for size in sorted(sizes, reverse=True):
             try:
                 yield self.setup(size, policy)
+                has_started = True
             except DoesNotStart as error:
                 errors.append(error)
-        if len(errors) == len(sizes):
+                if isinstance(error, DoesNotFit):
+                    break
+        if not has_started:
             raise errors[0]
 
     def _start(self, num_gpus: int) -> tuple[Start, Started]:
@@ -133,7 +140,7 @@ class Model:
         more = "more GPUs to a worker, " * (start.num_gpus < GPUS_PER_HOST)
         sizes = refused.weight_bytes, self.gpu.memory_bytes, refused.missing_bytes
         weights, memory, missing = map(format_size, sizes)
-        return DoesNotStart(
+        return DoesNotFit(
             f"{self.name} does not fit on {where}. Its weights take {weights} of each GPU's "
             f"{memory}, and to run it needs {missing} more on each. "
             f"Use {more}larger GPUs or a quantized checkpoint."

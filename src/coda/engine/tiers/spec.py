@@ -22,7 +22,9 @@ class CodaTieringSpec(TieringOffloadingSpec):
         group, *others = config.groups
         windowed = group.sliding_window_size_in_chunks is not None
         if config.model.max_model_len > LONG_CONTEXT_TOKENS and not (others or windowed):
-            blocks_per_chunk = max(1, CHUNK_TOKENS // group.tokens_per_block)
+            blocks_per_chunk = max(
+                config.cache.blocks_per_chunk, CHUNK_TOKENS // group.tokens_per_block
+            )
             config = replace(config, cache=replace(config.cache, blocks_per_chunk=blocks_per_chunk))
         super().__init__(config)
         if self.num_chunks < 1:

@@ -33,7 +33,11 @@ _SHAPE = {
 
 
 def engine_config(
-    capacity: Capacity, policy: Policy, layout: KvLayout | None = None, has_remote: bool = False
+    capacity: Capacity,
+    policy: Policy,
+    layout: KvLayout | None = None,
+    has_remote: bool = False,
+    blocks_per_chunk: int = 1,
 ) -> tuple[VllmConfig, KVCacheConfig]:
     """The counts of blocks are the capacity's. Their bytes are one GPU's, or a stand-in model's."""
     num_blocks = capacity.gpu_bytes // capacity.block_bytes
@@ -71,7 +75,9 @@ def engine_config(
         )
         config.kv_transfer_config = launch.transfer_config(sizes)
         config.kv_transfer_config.kv_connector_extra_config.update(
-            spec_name="VirtualSpec", spec_module_path="coda.engine.virtual.tiers"
+            spec_name="VirtualSpec",
+            spec_module_path="coda.engine.virtual.tiers",
+            blocks_per_chunk=blocks_per_chunk,
         )
     return config, kv_config
 

@@ -78,6 +78,9 @@ def _configure(start: Start) -> VllmConfig:
     model = config.model_config
     if model.runner_type != "generate" or model.is_encoder_decoder:
         raise ValueError("it is not a decoder that generates text")
+    head = config.speculative_config
+    if start.drafter == "mtp" and head.draft_model_config.architectures == model.architectures:
+        raise ValueError("vLLM knows no MTP head for it")
     if not 0 < model.get_total_num_hidden_layers() <= MAX_LAYERS:
         raise ValueError(f"num_hidden_layers must be from 1 to {MAX_LAYERS:,}")
     return config
@@ -159,4 +162,5 @@ def _layout(config: VllmConfig, kv_config: KVCacheConfig, block_bytes: int) -> K
         configs=pickle.dumps((config.cache_config, kv_config)),
         token_bytes=token_blocks * block_bytes,
         request_bytes=request_blocks * block_bytes,
+        is_recurrent=kv_config.has_mamba_layers,
     )

@@ -23,6 +23,7 @@ from coda.engine.controller import Controller
 from coda.engine.scheduler import CodaAsyncScheduler, CodaScheduler
 from coda.engine.tiers.stack import Tiers
 from coda.engine.virtual.clock import Link
+from coda.engine.virtual.coarse import CoarseChunks
 from coda.engine.virtual.config import engine_config
 from coda.engine.virtual.drafter import Drafter, Response
 from coda.engine.virtual.skipping import TOKEN, Row, SkippedSteps
@@ -75,7 +76,7 @@ class VirtualWorker:
         self.timer = StepTimer(setup, policy, shared_tokens)
         self._restores, self._stores = Link(host.clock), Link(host.clock)
         config, _ = configs = engine_config(
-            setup.capacity, policy, setup.layout, bool(host.network)
+            setup.capacity, policy, setup.layout, bool(host.network), setup.blocks_per_chunk
         )
         config.scheduler_config.async_scheduling = is_async
         config.scheduler_config.policy = "priority" if by_priority else "fcfs"
@@ -83,6 +84,7 @@ class VirtualWorker:
             drafter.configure(config)
         self.scheduler = _scheduler(configs, setup, host, self._wake, without)
         self.coda, self.telemetry = self.scheduler.coda, Telemetry(self.scheduler.coda)
+        self._coarse = CoarseChunks(setup) if setup.blocks_per_chunk > 1 else None
         self._jobs: dict[str, Job] = {}
         self._responses: dict[str, Response] = {}
         self._inbox: list[Callable[[], object]] = []
@@ -164,11 +166,12 @@ class VirtualWorker:
                 sampled.append([])
             else:
                 sampled.append([TOKEN] * (response.step(num_drafts) if response else 1))
+            free = self._coarse.free_tokens(request, start) if self._coarse else 0
             if num_new == 1 + num_drafts:
                 decoding.append(request.num_computed_tokens)
                 drafts.append(num_drafts)
             else:
-                prefills.append((num_new, start))
+                prefills.append((num_new - free, start + free))
         duration_ms = EMPTY_STEP_MS
         if sampled:
             duration_ms = self.timer.step_ms(decoding, prefills, drafts if self._drafter else ())

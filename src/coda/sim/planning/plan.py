@@ -23,6 +23,8 @@ CONTENDER_SHARE = 0.8
 """A second way to divide the GPUs is simulated if its forecast is this share of the first's."""
 AMPLE_SHARE = 0.5
 """A tier is no limit while all agents' contexts take at most this share of it."""
+NOTABLE_DISK_SHARE = 0.01
+"""The disk's rate matters once this share of the prompts' tokens is read from it."""
 RUNS_PER_SEARCH = 4
 NO_TEAM = (
     "The trace does not say who worked when, so each developer is taken to run one agent at the "
@@ -121,14 +123,27 @@ class _Planner:
     def _try_divisions(self) -> dict[str, list[Found]]:
         chosen = [(name, c) for name, cases in self._cases.items() for c in self._shortlist(cases)]
         self._progress.begin("Finding the capacity", 0.45, RUNS_PER_SEARCH * len(chosen))
-        answers = self._search.together([partial(self._search.capacity, c) for _, c in chosen])
+        answers = self._search.together([partial(self._sized_capacity, c) for _, c in chosen])
         tried: dict[str, list[Found]] = {name: [] for name in self._cases}
         for (name, _), found in zip(chosen, answers, strict=True):
-            workers = self._question.is_size_open and self._workers_needed(found)
-            tried[name].append(
-                replace(found, case=_resized(found.case, workers)) if workers else found
-            )
+            tried[name].append(found)
         return tried
+
+    def _sized_capacity(self, case: Case) -> Found:
+        """Where the size is open, workers are added until they serve the peak."""
+        found = self._search.capacity(case)
+        while self._question.is_size_open and 0 < found.agents < self._peak:
+            more = _resized(found.case, ceil(self._peak / found.per_worker))
+            if self._crowds_disk(found, more):
+                found = self._search.capacity(more, found)
+            else:
+                found = replace(found, case=more)
+        return found
+
+    def _crowds_disk(self, found: Found, case: Case) -> bool:
+        """Whether the workers read from the disk, and get another share of its rate in `case`."""
+        is_read = (found.capacity.result.reuse.get("disk") or 0) >= NOTABLE_DISK_SHARE
+        return is_read and case.workers_per_host != found.case.workers_per_host
 
     def _shortlist(self, cases: Sequence[Case]) -> list[Case]:
         def worth(case: Case) -> float:
@@ -148,6 +163,8 @@ class _Planner:
     def _workers_needed(self, found: Found) -> int | None:
         if not (self._peak and found.agents):
             return None
+        if self._question.is_size_open:
+            return found.case.num_workers
         return _resized(found.case, ceil(self._peak / found.per_worker)).num_workers
 
     def _changes(self, best: Found) -> dict[str, Case]:
@@ -165,7 +182,10 @@ class _Planner:
         changes = {f"{on_host(dram)} DRAM": with_tiers(dram, own.disk_bytes)}
         if disk := 2 * own.disk_bytes or 4 * own.dram_bytes:
             changes[f"{on_host(disk)} disk"] = with_tiers(own.dram_bytes, disk)
-        changes[f"{2 * case.num_workers} workers"] = replace(case, num_workers=2 * case.num_workers)
+        twice = replace(case, num_workers=2 * case.num_workers)
+        if twice.workers_per_host * case.setup.num_gpus > GPUS_PER_HOST:
+            twice = replace(twice, num_hosts=2 * case.num_hosts)
+        changes[f"{twice.num_workers} workers"] = twice
         if self._is_ample(best, own.dram_bytes) and (less := own.dram_bytes // 4) > own.block_bytes:
             changes[f"Only {on_host(less)} DRAM"] = with_tiers(less, own.disk_bytes)
         if narrow := self._question.with_fp8(case):
@@ -182,7 +202,7 @@ class _Planner:
             return True
         own, new = best.case.setup.capacity, case.setup.capacity
         if new == own:
-            return False
+            return self._crowds_disk(best, case)
         if new.dram_bytes != own.dram_bytes:
             return not self._is_ample(best, min(own.dram_bytes, new.dram_bytes))
         return not self._is_ample(best, max(own.dram_bytes, own.disk_bytes))
@@ -237,6 +257,16 @@ class _Planner:
         notes = [*result.notes, *left_out(result), *[NO_TEAM] * (self._own_team is None)]
         if not best.agents:
             notes.append("Even one agent misses the SLO. Loosen it, or choose a faster setup.")
+        if background := best.case.load.background_agents:
+            notes.append(
+                f"The figures are those of the interactive agents, beside {background:,} "
+                "background agents."
+            )
+        if (from_disk := result.reuse.get("disk") or 0) >= NOTABLE_DISK_SHARE:
+            notes.append(
+                f"{from_disk:.0%} of prompt tokens come from the disk, at "
+                f"{_disk_gb_per_s(best.case):.2g} GB/s for each host."
+            )
         sizes = {case.setup.num_gpus for case in self._question.cases[preset]}
         if skipped := sorted(sizes - {found.case.setup.num_gpus for found in tried}):
             notes.append(
@@ -278,6 +308,11 @@ def _resized(case: Case, num_workers: int) -> Case:
     """With at least so many workers, equally many on each host."""
     hosts = ceil(num_workers / max(1, GPUS_PER_HOST // case.setup.num_gpus))
     return replace(case, num_workers=ceil(num_workers / hosts) * hosts, num_hosts=hosts)
+
+
+def _disk_gb_per_s(case: Case) -> float:
+    curve = case.setup.state.load
+    return curve.sizes[-1] / curve.times_ms[-1] / 1e6
 
 
 def _division(case: Case) -> str:

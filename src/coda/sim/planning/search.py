@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from math import ceil
 from typing import Protocol, TypeVar
 
@@ -67,8 +66,11 @@ class Search:
         self._progress = progress
 
     def run(self, sessions: Sequence[Session], case: Case) -> Result:
-        run = partial(simulate_steady, self.traffic) if self.is_steady else simulate
-        result = run(sessions, case)
+        """Its figures are those of the interactive requests."""
+        if self.is_steady:
+            result = simulate_steady(self.traffic, sessions, case)
+        else:
+            result = capacity.interactive(simulate(sessions, case))
         self._progress.tick()
         return result
 

@@ -15,11 +15,14 @@ from coda.bench.metrics import Result, Spread
 from coda.bench.workload import MAX_SECONDS, Agent, Step
 from coda.sim import batch
 from coda.sim.batch import Case
+from coda.sim.capacity import interactive
 from coda.sim.planning.traffic import Forecast, Traffic
 from coda.traces.model import Session
 
 NUM_ROUNDS = 250
 """About this many are measured, unless so many agents work at once that it takes more."""
+CHUNKS_PER_CONTEXT = 40
+"""The tiers' chunks are made so large that the mean context has about this many."""
 _PREFILL_MARGIN = 1.15
 
 
@@ -35,13 +38,13 @@ def simulate_steady(traffic: Traffic, sessions: Sequence[Session], case: Case) -
     window = (round(min(s, MAX_SECONDS), 1) for s in (resume_s + 1.25 * round_s, duration_s + 0.1))
     case = replace(case, load=replace(case.load, warmup_s=next(window), duration_s=next(window)))
 
-    simulation = batch.simulation(sessions, case)
+    simulation = batch.simulation(sessions, _coarsened(traffic, case))
     agents = simulation.workload.agents()
     for i, (start_s, steps) in enumerate(starts):
         first = replace(next(agents[i].replays), steps=steps)
         agents[i] = Agent(start_s, chain([first], agents[i].replays))
     agents[count:] = (replace(background, start_s=resume_s) for background in agents[count:])
-    result = batch.described(simulation.run(case.slo, agents), case)
+    result = interactive(batch.described(simulation.run(case.slo, agents), case))
 
     seen = [
         (r.step.prompt_tokens, r.record.new_tokens, r.record.output_tokens, end_s - r.record.sent_s)
@@ -49,7 +52,18 @@ def simulate_steady(traffic: Traffic, sessions: Sequence[Session], case: Case) -
         if r.agent < count and r.record.in_window and r.record.sent_s >= resume_s
         for end_s in [r.record.ended_s or case.load.end_s]
     ]
-    return replace(result, task_s=task_times(traffic, seen), task_log=[])
+    classes = {name: replace(r, task_s=Spread(), task_log=[]) for name, r in result.classes.items()}
+    return replace(result, task_s=task_times(traffic, seen), task_log=[], classes=classes)
+
+
+def _coarsened(traffic: Traffic, case: Case) -> Case:
+    """A small DRAM keeps as many chunks as a context. Recurrent models' blocks are large enough."""
+    if case.setup.layout and case.setup.layout.is_recurrent:
+        return case
+    sizes = case.setup.capacity
+    blocks = min(traffic.prompt.mean() / sizes.block_size, sizes.dram_bytes / sizes.block_bytes)
+    count = max(1, int(blocks / CHUNKS_PER_CONTEXT))
+    return replace(case, setup=replace(case.setup, blocks_per_chunk=count))
 
 
 def _starts(
