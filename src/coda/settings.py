@@ -92,6 +92,8 @@ class SloFirstOptions:
     """Late requests leave a session's room alone this far into a tool call."""
     headroom: float = 1.0
     """Late requests leave room for this many contexts of the mean length."""
+    max_debt_ms: float = 30_000
+    """A session that has waited this much longer than in order of arrival is not paused."""
     bound_step: bool = False
     """Admit no more context than a step can decode within the SLO."""
     pause: bool = False
@@ -182,7 +184,7 @@ PRESETS = {
     "vllm": Policy(),
     "vllm-tuned": Policy(
         routing=Routing.SESSION,
-        speculation=Speculation.SUFFIX,
+        speculation=Speculation.AUTO,
         fast_tokenizer=True,
         tuned_backend=True,
         drafts=DraftOptions(max_drafts=4, share_drafts=True),

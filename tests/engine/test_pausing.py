@@ -56,6 +56,19 @@ def test_a_request_ahead_of_its_pace_makes_room_and_both_meet_the_slo(is_async):
     assert rig.pool.get_num_free_blocks() == 64 and not rig.coda.gate.paces._paces
 
 
+@either_scheduler
+@pytest.mark.parametrize(("max_debt_ms", "pauses"), [(1e9, [1, 2, 3]), (100, [1, 1, 1])])
+def test_a_session_that_has_waited_its_share_is_not_paused_again(is_async, max_debt_ms, pauses):
+    rig, seen = Rig("coda", dram=400, costs=FAST, is_async=is_async, max_debt_ms=max_debt_ms), []
+    for number in range(3):
+        long = add(rig, f"long {number}", output=400, session="writer")
+        rig.run_until(lambda long=long: len(long) > 60)
+        add(rig, f"short {number}", output=20)
+        rig.drain()
+        seen.append(num_pauses(rig))
+    assert seen == pauses
+
+
 @pytest.mark.parametrize(
     "changes",
     [

@@ -97,6 +97,10 @@ class Switches(DraftFlags):
     pause: Annotated[
         bool | None, Option(help="Pause a request with time to spare for one with none.")
     ] = None
+    max_debt_ms: Annotated[
+        float | None,
+        Option(help="Do not pause a session that has waited this much longer than the mean."),
+    ] = None
     fair_users: Annotated[
         bool | None, Option(help="A user with many more requests than the others yields.")
     ] = None

@@ -52,6 +52,11 @@ class Contender(NamedTuple):
     is_heavy: bool
     """Its user has many more requests here than the others."""
 
+    @property
+    def is_at_limit(self) -> bool:
+        """Whether it has waited `MAX_PATIENCE_MS`, so that it yields to nothing any more."""
+        return _until_limit_ms(self) <= 0
+
     def fits(self, room: Room) -> bool:
         return self.num_blocks <= room.blocks and self.num_tokens <= room.tokens
 
@@ -124,7 +129,7 @@ class SloFirst:
 
     def fits(self, c: Contender, room: Room) -> bool:
         """Once a request has waited `MAX_PATIENCE_MS`, the bound on a step no longer stops it."""
-        return c.fits(Room(room.blocks) if _until_limit_ms(c) <= 0 else room)
+        return c.fits(Room(room.blocks) if c.is_at_limit else room)
 
     def urgent(self, waiting: Sequence[Contender]) -> list[Contender]:
         """The requests that running ones should be paused for, in the order of admission."""
@@ -155,7 +160,7 @@ class SloFirst:
         """A heavy user's requests step back for another's that is on time or overdue."""
         light = (c for c in waiting if not c.is_heavy)
         if any(not c.is_late or self._until_overdue_ms(c) <= 0 for c in light):
-            return [c for c in waiting if not c.is_heavy or _until_limit_ms(c) <= 0]
+            return [c for c in waiting if not c.is_heavy or c.is_at_limit]
         return waiting
 
     def _overdue(self, waiting: Sequence[Contender]) -> list[Contender]:

@@ -57,7 +57,13 @@ class Pauser(Mechanism):
             return gate.policy.fits(wanted, gate.room(blocks, without=view.requests[request_id]))
 
         able = (r for r in view.running if r.priority == taker.priority and _can_resume(r))
-        decoders = (gate.paces.decoder(r, user_of(r.session_id) in yielding, now_ms) for r in able)
+        decoders = (
+            gate.paces.decoder(r, must_yield, now_ms)
+            for r in able
+            if (must_yield := user_of(r.session_id) in yielding)
+            or wanted.is_at_limit
+            or not gate.has_waited_its_share(r, now_ms)
+        )
         if (chosen := choose_pause(decoders, makes_room, self._resume_ms)) is None:
             return None
         gate.paces.of(taker).given_room_ms = now_ms

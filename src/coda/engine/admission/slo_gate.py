@@ -13,11 +13,12 @@ from coda.engine.admission.gates import Gate
 from coda.engine.compat.view import SchedulerView
 from coda.policy.admission import FRONTIER
 from coda.policy.backlog import Backlog
+from coda.policy.debts import Debts
 from coda.policy.paces import Paces
 from coda.policy.reclaim import Session
 from coda.policy.slo_first import Contender, Room, SloFirst, spare_context
 from coda.settings import Policy
-from coda.wire import user_of
+from coda.wire import session_of, user_of
 
 
 class SloGate(Gate):
@@ -33,7 +34,7 @@ class SloGate(Gate):
         self._settings, self._view, self._frontier = settings, view, frontier
         self._idle_sessions, self._decode_costs = idle_sessions, decode_costs
         self.policy = SloFirst(settings.queueing.max_wait_ms, settings.slo_first)
-        self.paces = Paces(settings.slo)
+        self.paces, self._debts = Paces(settings.slo), Debts()
         self._backlogs: defaultdict[int, Backlog[Request]] = defaultdict(Backlog)  # By priority.
         for request in view.waiting:
             self.on_queued(request)
@@ -59,10 +60,12 @@ class SloGate(Gate):
         user, due_ms = user_of(request.session_id), self.paces.due_ms(request)
         backlog = self._backlogs[self._priority(request)]
         backlog.add(request, user, pace.since_ms, due_ms, has_output, pace.is_late)
+        self._debts.on_queued(request.request_id, self._view.now_ms())
 
     def on_dequeued(self, request: Request) -> None:
         backlog = self._backlogs[self._priority(request)]
         backlog.remove(request)
+        self._debts.on_dequeued(request.request_id, self._view.now_ms())
         if not backlog:
             del self._backlogs[self._priority(request)]
 
@@ -76,7 +79,13 @@ class SloGate(Gate):
         self.paces.on_preempted(request, self._view.now_ms())
 
     def on_finish(self, request: Request) -> None:
-        self.paces.forget(request.request_id)
+        name, session = request.request_id, session_of(request.session_id)
+        self.paces.forget(name)
+        self._debts.on_finish(name, session, self._view.now_ms())
+
+    def has_waited_its_share(self, request: Request, now_ms: float) -> bool:
+        debt_ms = self._debts.of(request.request_id, session_of(request.session_id), now_ms)
+        return debt_ms >= self._settings.slo_first.max_debt_ms
 
     def needs(self, waiting: Sequence[Request], now_ms: float) -> dict[Request, int]:
         """The requests that a decision inspects, and the blocks that each would take."""

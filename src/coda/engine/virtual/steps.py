@@ -9,6 +9,7 @@ from coda.costs.decode import DraftingCosts
 from coda.costs.setup import Setup
 from coda.costs.step import Prefills, ProfiledSteps, StepCosts
 from coda.policy.cohorts import CompatibilityAware
+from coda.policy.drafts import head_drafts
 from coda.settings import Attention, Policy
 
 SUFFIX_MS = 0.1
@@ -36,7 +37,7 @@ class StepTimer:
         plan = attention_plan(setup, policy)
         self._costs: StepCosts | ProfiledSteps
         self._head: StepCosts | None = None
-        self._drafting_ms = 0.0
+        self._head_drafts, self._drafting_ms = head_drafts(policy.drafts), 0.0
         self._includes_drafts = setup.speculates
         if setup.steps is None:
             self.decode = DraftingCosts.of_profile(setup.decode, setup.state.prefill)
@@ -66,7 +67,7 @@ class StepTimer:
         time_ms = self._costs.step_ms(decoding, prefills, drafts)
         if head := self._head:  # Its first pass covers the step's tokens, to keep its own KV.
             time_ms += head.step_ms(decoding, prefills, drafts)
-            if drafts and (more := max(drafts) - 1) > 0:
+            if drafts and (more := min(max(drafts), self._head_drafts) - 1) > 0:
                 time_ms += more * head.step_ms(decoding)
         elif drafts:
             time_ms += self._drafting_ms

@@ -1,7 +1,7 @@
 """vLLM's engine loop, on virtual time."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -82,7 +82,8 @@ class VirtualWorker:
         config.scheduler_config.policy = "priority" if by_priority else "fcfs"
         if drafter:
             drafter.configure(config)
-        self.scheduler = _scheduler(configs, setup, host, self._wake, without)
+        profiled = replace(setup, decode=self.timer.decode)
+        self.scheduler = _scheduler(configs, profiled, host, self._wake, without)
         self.coda, self.telemetry = self.scheduler.coda, Telemetry(self.scheduler.coda)
         self._coarse = CoarseChunks(setup) if setup.blocks_per_chunk > 1 else None
         self._jobs: dict[str, Job] = {}
