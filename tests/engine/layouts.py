@@ -25,6 +25,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 from vllm.v1.outputs import DraftTokenIds
 
+from coda.engine.compat.speculation import allow_suffix_on_the_cpu
 from coda.engine.start import launch
 from coda.engine.start.additions import write_settings
 from coda.engine.virtual import worker as virtual
@@ -118,6 +119,7 @@ MODELS = {
 @functools.cache
 def _base_config(drafter, max_tokens, **flags):
     # The CPU's model runner has no speculative decoding, but no model runs here.
+    allow_suffix_on_the_cpu()  # It patches once, so within the next patch it would be undone.
     allow = patch.object(
         VllmConfig, "_get_standalone_cpu_model_runner_unsupported_features", lambda _: []
     )

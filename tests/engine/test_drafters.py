@@ -135,7 +135,7 @@ def test_coda_flags_chooses_by_the_checkpoint(tmp_path, weights, config, flags, 
 def test_coda_flags_without_a_model_adds_only_a_drafter_that_was_named(coda_log):
     assert printed() is drafters.for_other_host(None, {}, WorkerSettings()) is None
     assert "name the model or give --speculation" in coda_log()[-1]
-    assert printed("--policy=vllm-tuned") == ("suffix", 4)
+    assert printed("--policy=vllm-tuned", "--speculation=suffix") == ("suffix", 4)
 
 
 def test_users_share_a_scope_only_if_allowed_and_salts_never():
