@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 
 import msgspec
+from huggingface_hub import snapshot_download
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.live import live_load
@@ -101,7 +102,9 @@ def read_so_far(server):
 
 def fetch(args):
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # For the route that empties a worker's caches.
-    flags = CPU_DEFAULT, REMOTE, "--dram=512MiB", f"--kv-cache-memory-bytes={1 << 29}"
+    # The hosts cannot reach the hub.
+    model = snapshot_download(CPU_DEFAULT, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    flags = model, REMOTE, "--dram=512MiB", f"--kv-cache-memory-bytes={1 << 29}"
     context = random.Random(0).choices(range(100, 40_000), k=args.tokens)
     prompt = [*context, *range(100, 164)]
     with (
@@ -220,7 +223,7 @@ def drain(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("experiment", choices=["fetch", "drain"])
-    parser.add_argument("--tokens", type=int, default=4096, help="of the fetched context")
+    parser.add_argument("--tokens", type=int, default=3072, help="of the fetched context")
     parser.add_argument("--trace", type=Path, default=TRACE)
     parser.add_argument("--agents", type=int, default=live_load.AGENTS)
     parser.add_argument("--seconds", type=float, default=30, help="before the drain, and after")

@@ -131,6 +131,17 @@ def test_after_an_exception_everything_misses_at_once(start, monkeypatch, coda_l
     assert not reader.address and any("has failed" in line for line in coda_log())
 
 
+def test_no_thread_spins_while_it_is_idle(start):
+    def cpu_s():
+        return {t.id: t.user_time + t.system_time for t in psutil.Process().threads()}
+
+    others = cpu_s()
+    start()
+    before = cpu_s()
+    time.sleep(0.5)
+    assert sum(s - before.get(i, 0) for i, s in cpu_s().items() if i not in others) < 0.06
+
+
 def test_it_listens_only_where_it_is_told(start):
     def listening():
         return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}

@@ -65,7 +65,7 @@ PARTS = {
     "remote": Part(
         "no KV is fetched from other hosts, and no session is handed over",
         "tiers.remote.tier tiers.remote.exchange tiers.remote.inbox tiers.remote.outbox "
-        "admission.fetcher admission.adopter admission.prices",
+        "admission.fetcher admission.adopter admission.prices compat.nixl_progress",
         "SecondaryTierManager TieringOffloadingManager TransferJob JobResult ReqContext "
         "OffloadingConfig OffloadingParallelConfig",
         needs=("disk",),

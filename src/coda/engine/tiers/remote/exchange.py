@@ -16,6 +16,7 @@ from typing import Any
 
 from vllm.v1.kv_offload.base import ScheduleEndContext
 
+from coda.engine.compat import nixl_progress
 from coda.engine.log import logger
 from coda.engine.start import network
 from coda.engine.tiers.remote.inbox import Inbox
@@ -49,13 +50,14 @@ class P2pExchange:
         with socket.create_server((place.ip, 0)) as probe:
             port = probe.getsockname()[1]
         self.address, staging = f"{place.ip}:{port}", Staging(chunk_bytes)
-        self._p2p = P2PSecondaryTierManager(
-            spec,
-            staging.rows.data,
-            host=place.ip,
-            port=port - spec.config.parallel.data_parallel_index,  # vLLM adds it.
-            num_threads=0,
-        )
+        with nixl_progress.sleeping_when_idle():
+            self._p2p = P2PSecondaryTierManager(
+                spec,
+                staging.rows.data,
+                host=place.ip,
+                port=port - spec.config.parallel.data_parallel_index,  # vLLM adds it.
+                num_threads=0,
+            )
         self._copiers, job_ids = ThreadPoolExecutor(READ_THREADS, "coda-remote"), count()
         self._outbox = Outbox(staging, fingerprint, dram, disk, self._copiers, job_ids)
         self._inbox = Inbox(self._p2p, staging, fingerprint, self._copiers, job_ids, now_ms)
