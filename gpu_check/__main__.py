@@ -52,6 +52,9 @@ def stages(folder: Path, *, has_gpu: bool) -> list[Stage]:
             for model in MODELS
         ),
         stage("full-audit", 200, "equality:audit", "full", after=["full-stock"]),
+        stage(
+            "drafts-audit", 200, "equality:audit", "hybrid", "", "suffix", after=["hybrid-stock"]
+        ),
         stage("hybrid-audit", 120, "equality:audit", "hybrid", "served", is_exclusive=True),
         stage("attention", 100, "kernel:benchmark", is_exclusive=True),
         stage("verdict", 130, "kernel:start_up_check", is_exclusive=True),

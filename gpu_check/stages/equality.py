@@ -22,6 +22,7 @@ from coda.engine.start.additions import CHECK_TOKENS_VARIABLE
 from coda.engine.start.launch import STOCK
 from coda.errors import UserError
 from coda.fleet.local import log_folder
+from coda.settings import DEFAULT_PRESET, PRESETS, Speculation
 from gpu_check.runner import log_path
 from gpu_check.stage_run import StageRun
 from gpu_check.stages import models
@@ -183,13 +184,15 @@ def _check_counts(run: StageRun, plan: str, steps: Counter[str], paused: Counter
         )
 
 
-def audit(run: StageRun, kind: str, memory: str = "") -> None:
+def audit(run: StageRun, kind: str, memory: str = "", speculation: str = "auto") -> None:
     """The doctor's audit: under memory pressure, every stored chunk equals fresh KV."""
     engine = models.Engine(run, kind)
-    os.environ.update(engine.environment())
+    home = run.work / f"{run.name}.home"  # Audits run side by side, and each leaves a log there.
+    os.environ.update(engine.environment(), CODA_HOME=str(home))
     flags = engine.flags(is_served=memory == "served")
     with TemporaryDirectory(dir=run.work) as scratch:
-        stored_kv.check(run, flags, engine.dram_bytes, Path(scratch))
+        served = PRESETS[DEFAULT_PRESET].override(speculation=Speculation(speculation))
+        stored_kv.check(run, flags, engine.dram_bytes, Path(scratch), served)
     print((log_folder() / "doctor-stored-kv.log").read_text(errors="replace"))
 
 

@@ -132,6 +132,15 @@ def test_a_divided_step_matches_float64(
     assert how == [counted, launches]
 
 
+def test_the_hosts_query_starts_may_hold_more_rows_than_the_step(config, tmp_path):
+    configure(config, "balanced", tmp_path)
+    (layer, group), case = make_group(config), make_case(GEOMETRY, [40, 17, 3], dtype=DTYPE)
+    padded = torch.tensor([0, 1, 2, 3, 3], dtype=torch.int32)
+    metadata = group.build_metadata(step_of(case).replace(query_start_loc_cpu=padded))
+    assert metadata.coda_launches.balanced
+    case.check(forward(layer, case, metadata))
+
+
 def test_a_step_of_more_requests_than_the_kernel_takes_is_left_to_vllm(config, tmp_path):
     configure(config, "balanced", tmp_path)
     _, group = make_group(config)

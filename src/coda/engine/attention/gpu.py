@@ -142,10 +142,9 @@ class DividingBuilder(AttentionMetadataBuilder):
         step, division = common_attn_metadata, WHOLE
         if step.causal is True and step.seq_lens_cpu_upper_bound is not None:
             # The host's bound on the lengths only chooses the cohorts. Kernels read the device's.
-            starts, lengths = (
-                step.query_start_loc_cpu.numpy(),
-                step.seq_lens_cpu_upper_bound.numpy(),
-            )
+            # For a hybrid model's drafter, the starts may still hold the target's padding.
+            starts = step.query_start_loc_cpu.numpy()[: step.num_reqs + 1]
+            lengths = step.seq_lens_cpu_upper_bound.numpy()[: step.num_reqs]
             if self.kernel is None or self._num_decodes(step) <= self.kernel.decoder.max_rows:
                 division = self.planner.divide(starts, lengths, any_order=False)
             else:
