@@ -142,6 +142,8 @@ async def coda(run: StageRun, kind: str, plan: str, speculation: str = "off") ->
     with TemporaryDirectory(dir=run.work) as disk:
         flags = [f"--attention={plan}", f"--speculation={speculation}", *PAUSING]
         flags += engine.tier_flags(disk)
+        if not run.has_gpu:  # As in the doctor: the CPU's drafter would cut the wrong drafts.
+            flags.append("--no-size-drafts")
         if plan == "cohorts":
             flags.append(f"--profile={_splitting_profile(run, stock.configuration)}")
         async with _serving(run, engine, [*CODA, "worker"], *flags) as server:
@@ -191,7 +193,8 @@ def audit(run: StageRun, kind: str, memory: str = "", speculation: str = "auto")
     os.environ.update(engine.environment(), CODA_HOME=str(home))
     flags = engine.flags(is_served=memory == "served")
     with TemporaryDirectory(dir=run.work) as scratch:
-        served = PRESETS[DEFAULT_PRESET].override(speculation=Speculation(speculation))
+        drafts = {"speculation": Speculation(speculation), "size_drafts": run.has_gpu}
+        served = PRESETS[DEFAULT_PRESET].override(**drafts)
         stored_kv.check(run, flags, engine.dram_bytes, Path(scratch), served)
     print((log_folder() / "doctor-stored-kv.log").read_text(errors="replace"))
 

@@ -66,6 +66,9 @@ def doctor(
         flags.append(f"--max-model-len={-1 if has_gpu else CPU_CONTEXT_TOKENS}")
     coda_flags = [f"--policy={policy}", *as_flags(switches)]
     coda_flags += [f"--profile={profile}"] if profile else []
+    if not has_gpu:  # The CPU's drafter cuts the unlikely drafts, and the checks need wrong ones.
+        served = served.override(size_drafts=False)
+        coda_flags.append("--no-size-drafts")
 
     findings = Findings(lambda check: _show(check, sys.stderr if as_json else sys.stdout))
     installation.check_versions(findings, has_gpu=has_gpu)

@@ -31,7 +31,7 @@ def check(
     with shared_memory.engine_id() as engine_id, log.open("wb") as output:
         words = [str(result), str(tier_bytes), str(scratch), engine_id, *vllm_flags]
         command = [sys.executable, "-m", "coda.engine.audit", *words]
-        drafts = {"speculation": served.speculation, "max_drafts": served.drafts.max_drafts}
+        drafts = {key: served.flat()[key] for key in ("speculation", "max_drafts", "size_drafts")}
         environment = {**os.environ, CHECK_DRAFTS_VARIABLE: json.dumps(drafts)}
         subprocess.run(command, env=environment, stdout=output, stderr=subprocess.STDOUT)
     if not result.exists():
