@@ -22,7 +22,9 @@ from coda.traces.team import Team, describe_team
 CONTENDER_SHARE = 0.8
 """A second way to divide the GPUs is simulated if its forecast is this share of the first's."""
 AMPLE_SHARE = 0.5
-"""A tier is no limit while all agents' contexts take at most this share of it."""
+"""DRAM is no limit while all agents' contexts take at most this share of it."""
+AMPLE_DISK_SHARE = 0.8
+"""The same for the disk, which needs no room for transfers."""
 NOTABLE_DISK_SHARE = 0.01
 """The disk's rate matters once this share of the prompts' tokens is read from it."""
 RUNS_PER_SEARCH = 4
@@ -75,7 +77,7 @@ class _Planner:
         changed = self._changes(best)
         jobs: dict[str, Callable[[], Any]] = {"speeds": partial(self._search.speeds, best)}
         jobs |= {
-            label: partial(self._search.capacity, case, best)
+            label: partial(self._search.changed_capacity, case, best)
             for label, case in changed.items()
             if self._may_differ(best, case)
         }
@@ -192,9 +194,9 @@ class _Planner:
             changes["FP8 KV"] = narrow
         return changes
 
-    def _is_ample(self, best: Found, tier_bytes: int) -> bool:
+    def _is_ample(self, best: Found, tier_bytes: int, share: float = AMPLE_SHARE) -> bool:
         held_bytes = best.per_worker * self._search.forecast(best.case).context_bytes
-        return self._question.is_steady and held_bytes <= AMPLE_SHARE * tier_bytes
+        return self._question.is_steady and held_bytes <= share * tier_bytes
 
     def _may_differ(self, best: Found, case: Case) -> bool:
         """A short run is of one worker, and never sees a tier grow that holds everything."""
@@ -205,7 +207,9 @@ class _Planner:
             return self._crowds_disk(best, case)
         if new.dram_bytes != own.dram_bytes:
             return not self._is_ample(best, min(own.dram_bytes, new.dram_bytes))
-        return not self._is_ample(best, max(own.dram_bytes, own.disk_bytes))
+        if own.disk_bytes > own.dram_bytes:
+            return not self._is_ample(best, own.disk_bytes, AMPLE_DISK_SHARE)
+        return not self._is_ample(best, own.dram_bytes)
 
     def _sweep_tau(self, preset: str, best: Found) -> tuple[str, list[tau.Tau], float | None]:
         """The preset that is swept, the sweep, and a better tau for the plan if there is one."""

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 STEADY_RESOLUTION = 0.125
 """Short runs are too noisy to resolve more."""
+MANY_AGENTS = 64
+"""With more on a worker, a run takes several times as long. Changes get a coarser search."""
 MAX_ROUNDS = 60_000
 """A short run draws on about this many of a trace's rounds, in whole sessions."""
 
@@ -97,14 +99,18 @@ class Search:
         agents = self.forecast(case).agents_at(1e3 / case.slo.tbt_ms, may_queue=True)
         return agents / self.unit(case).num_workers
 
-    def capacity(self, case: Case, like: Found | None = None) -> Found:
+    def capacity(self, case: Case, like: Found | None = None, coarseness: int = 1) -> Found:
         """The first guess is the forecast, corrected by its error on a case that is `like` this."""
         unit, guess = self.unit(case), self.forecast_per_worker(case)
         if like:
             guess *= like.per_worker / self.forecast_per_worker(like.case)
-        resolution = STEADY_RESOLUTION if self.is_steady else capacity.RESOLUTION
+        resolution = coarseness * STEADY_RESOLUTION if self.is_steady else capacity.RESOLUTION
         first = _at(unit, round(guess * unit.num_workers))
         return Found(case, unit, capacity.find_capacity(self.sessions, first, self.run, resolution))
+
+    def changed_capacity(self, case: Case, best: Found) -> Found:
+        """Of a change to the best case, which is only offered."""
+        return self.capacity(case, best, coarseness=2 if best.per_worker > MANY_AGENTS else 1)
 
     def speeds(self, found: Found) -> list[Speed]:
         """One after another, so that each search uses the others' runs."""
