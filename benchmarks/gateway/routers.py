@@ -115,7 +115,7 @@ def main() -> None:
             for name, (p50, p99) in found.items():
                 print(f"  {name:28} {p50 - base[0]:6.2f} {p99 - base[1]:6.2f}", flush=True)
         if not options.latency_only:
-            print(f"\nChunks per CPU second; MB when idle, and with {NUM_HELD_STREAMS} streams")
+            print(f"\nEvents per CPU second; MB when idle, and with {NUM_HELD_STREAMS} streams")
             for name, server in routers.items():
                 rate = uvloop.run(chunks_per_cpu_s(server))
                 held_mb = uvloop.run(rss_with_open_streams_mb(server))
