@@ -265,7 +265,13 @@ async def babble(seen):
     return web.Response(text="[[")
 
 
-@pytest.mark.parametrize("fault", [hang, refuse, babble, "idle for too long"])
+async def hold_only_the_system_prompt(seen):
+    return web.json_response(TOKENS // 10)
+
+
+@pytest.mark.parametrize(
+    "fault", [hang, refuse, babble, hold_only_the_system_prompt, "idle for too long"]
+)
 async def test_a_hand_over_that_fails_ends_in_time_and_leaves_the_session_where_it_was(fault):
     async with fleet(timing={"hand_over_timeout_s": 0.3}) as rig:
         old, new = rig.workers

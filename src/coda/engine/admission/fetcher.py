@@ -99,6 +99,10 @@ class Fetcher(Mechanism):
 
     def before_step(self) -> None:
         """The end of vLLM's `schedule` submits the pulls."""
+        if self._fetches and all(name in self._fetches for name in self._view.requests):
+            pulls = [fetch.offer.pull for fetch in self._fetches.values()]
+            if all(pulls) and (first := pulls[0]):
+                self._remote.exchange.idle(first)
         starting_bytes = 0
         for name, fetch in list(self._fetches.items()):
             offer, outcome = fetch.offer, None

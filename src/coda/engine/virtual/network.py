@@ -65,6 +65,9 @@ class VirtualExchange:
         if len(self._pulls) == 1:
             self._start()
 
+    def idle(self, pull: Pull) -> None:
+        """The simulator takes no empty steps."""
+
     def close(self) -> None:
         self._network.ports.pop(self.address, None)
 

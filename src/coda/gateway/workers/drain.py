@@ -62,10 +62,10 @@ class Drain(Generic[W]):
         return Transfer(session, heir, source, self._placement.sessions.get(session))
 
     def end(self, transfer: Transfer[W], num_tokens: int) -> None:
-        """`num_tokens` is what the heir now holds."""
+        """`num_tokens` is what the heir now holds. After a failure, that may be a system prompt."""
         self._num_open -= 1
         transfer.heir.num_adopting -= 1
-        if num_tokens > 0:
+        if num_tokens > held_tokens(self._worker, transfer.session) / 2:
             self._worker.num_handed_over += 1
             self._placement.rehome(transfer.session, transfer.last, transfer.heir)
 

@@ -29,6 +29,8 @@ BUSY_POLL_S = 0.0005
 IDLE_POLL_S = 0.02
 LINGER_S = 1.0
 """After a reader's last lookup, the thread polls quickly for this long."""
+ENGINE_IDLE_S = 0.01
+"""vLLM would take an empty step each millisecond, and this thread would wait for the GIL."""
 
 
 class P2pExchange:
@@ -77,6 +79,9 @@ class P2pExchange:
     def pull(self, pull: Pull) -> None:
         self._inbox.arrivals.append(pull)
         self._has_news.set()
+
+    def idle(self, pull: Pull) -> None:
+        pull.ended.wait(ENGINE_IDLE_S)
 
     def close(self) -> None:
         self._is_closing = True

@@ -57,7 +57,7 @@ class Pull:
 
 
 class Exchange(Protocol):
-    """Neither call blocks, and each question and each pull ends in bounded time."""
+    """Each question and each pull ends in bounded time. Only `idle` and `close` block."""
 
     address: str
     """What other workers know this one by, as `IP:PORT`."""
@@ -65,5 +65,8 @@ class Exchange(Protocol):
     def ask(self, question: Question) -> None: ...
 
     def pull(self, pull: Pull) -> None: ...
+
+    def idle(self, pull: Pull) -> None:
+        """For an engine that has nothing else to do: sleep a moment, or until the pull ends."""
 
     def close(self) -> None: ...
