@@ -8,6 +8,7 @@ worker would have lost only a partial block, so the difference takes no time her
 from vllm.v1.request import Request
 
 from coda.costs.setup import Setup
+from coda.wire import session_of
 
 
 class CoarseChunks:
@@ -21,9 +22,10 @@ class CoarseChunks:
         """How many tokens from `start` on a real worker would not compute. Call it in each step
         that has scheduled the request.
         """
-        resumes_at = self._resumes_at.get(request.session_id, 0)
+        session = session_of(request.session_id)
+        resumes_at = self._resumes_at.get(session, 0)
         if not request.is_prefill_chunk:
             end = request.num_prompt_tokens if self._has_checkpoints else request.num_tokens
-            self._resumes_at[request.session_id] = end - end % self._block_tokens
+            self._resumes_at[session] = end - end % self._block_tokens
         is_in_last_chunk = 0 < resumes_at - start <= resumes_at % self._chunk_tokens
         return min(resumes_at, request.num_computed_tokens - 1) - start if is_in_last_chunk else 0

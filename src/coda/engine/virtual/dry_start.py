@@ -110,7 +110,7 @@ def _serve() -> None:
     absent_gpu.install(gpu := pickle.load(sys.stdin.buffer))
     from coda.engine.virtual.weightless import start_weightless
 
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         pickle.dump(start_weightless(pickle.load(sys.stdin.buffer), gpu), answers)
         answers.flush()
     os._exit(0)  # Unloading torch takes seconds.

@@ -157,7 +157,8 @@ class VirtualWorker:
         """Schedule. Returns the step, the tokens that it will sample, and its duration."""
         scheduler = self.scheduler
         step = scheduler.schedule()
-        decoding, drafts, prefills, sampled, self._spans = [], [], [], [], {}
+        decoding, drafts, prefills, self._spans = [], [], [], {}
+        sampled: list[list[int]] = []
         for request_id, num_new in step.num_scheduled_tokens.items():
             request, response = scheduler.requests[request_id], self._responses.get(request_id)
             start = request.num_computed_tokens - num_new
