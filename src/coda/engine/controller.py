@@ -75,6 +75,7 @@ class Controller:
         self.layout: Layout | None = None
         self.residency: Residency | None
         self.eviction: Eviction | None
+        self.sizing: Sizing | None
         self._step_aside()  # Until the mechanisms are built.
         with self.guard:
             self.layout = layout = Layout(
@@ -211,7 +212,7 @@ class Controller:
         self.pauser: Pauser | None = None
         self.prefetch: Prefetch | None = None
         self.classes: Classes | None = None
-        self.sizing: Sizing | None = None
+        self.sizing = None
         self.fetcher: Fetcher | None = None
         self.adopter: Adopter | None = None
         self.prices: Prices | None = None
