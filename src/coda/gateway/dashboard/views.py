@@ -21,7 +21,7 @@ _PHASES = ("waiting", "prefill", "unknown", "decode", "stalled")
 def policies(pool: Pool, ledger: Ledger, figures: Trends) -> list[Json]:
     """For each model, preset and mode: all that was served so, even by a worker that has gone."""
     groups = figures.summaries("model", "preset", "mode")
-    members = defaultdict(list)
+    members: dict[tuple[str, ...], list[Worker]] = defaultdict(list)
     for worker in pool.workers:
         policy = ledger.last_policy(worker)
         served = [(model, *policy) for model in worker.models if (model, *policy) in groups]

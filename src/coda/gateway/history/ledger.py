@@ -149,7 +149,7 @@ class Ledger(Observer):
         for wait in snapshot.waits:
             if entry := self._placed_on(worker, wait.tag):
                 entry.wait = wait
-        amended = {}
+        amended: dict[Entry, None] = {}
         for account in snapshot.accounts or ():
             if entry := self._placed_on(worker, account.wait.tag):
                 # After a failed poll, a worker sends its recent accounts again.
