@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from vllm.config.model import DEFAULT_RENDERER_NUM_WORKERS
 
-from benchmarks.simulated import paper_runs
+from benchmarks.simulated import host_runs, hosts, paper_runs
 from coda.bench.compare import compare
 from coda.bench.report import comparison
 from coda.engine.virtual.steps import StepTimer
@@ -226,3 +226,12 @@ def test_under_load_requests_move_between_hosts_and_each_is_answered_once():
     ended = [round_ for round_ in simulation.rounds if round_.record.ended_s]
     assert all(r.record.output_tokens == r.step.output_tokens for r in ended)
     assert sum(len(w.tickets) for w in simulation.workers) == len(simulation.rounds) - len(ended)
+
+
+def test_the_fleets_benchmark_restarts_a_whole_host_at_once(monkeypatch):
+    monkeypatch.setattr(host_runs, "FIRST_DRAIN_S", 0)
+    fleet = {"num_hosts": 2, "link_gbit": 1, "restarting": 2, "boot_s": 3}
+    case = hosts.FleetCase(load(6, duration_s=10), SETUP, PRESETS["coda"], 4, **fleet)
+    figures = host_runs.with_moves(SESSIONS, case)
+    assert figures["Workers restarted"] >= 4 and figures["Changed hosts"] > 0
+    assert figures["Their sessions' next prompts reused, %"] > 70
