@@ -14,6 +14,7 @@ from coda.bench.metrics import Result
 from coda.costs.decode import variation
 from coda.policy.admission import FewestBlocks, Prefix, StateCost, TieredAging
 from coda.policy.routing import Decision, Reason
+from coda.sim.front_end import FrontEndCosts
 
 MARK_S = 600
 
@@ -30,7 +31,10 @@ class Decisions:
 def _simulation(sessions, case):
     from coda.sim.run import Simulation
 
-    return Simulation(sessions, case.load, case.setup, case.policy, case.num_workers)
+    free = FrontEndCosts(0, 0, 0)  # The steps of the paper's setups were fitted without it.
+    return Simulation(
+        sessions, case.load, case.setup, case.policy, case.num_workers, front_end=free
+    )
 
 
 def decisions(sessions, case):

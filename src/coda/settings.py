@@ -86,7 +86,7 @@ class Queueing:
 class SloFirstOptions:
     """What only `slo-first` admission reads. A late request is one that has missed the SLO."""
 
-    patience: float = 3.0
+    patience: float = 1.0
     """A late request yields for `max_wait_ms` plus this many mean waits."""
     hold_ms: float = 2_000
     """Late requests leave a session's room alone this far into a tool call."""
