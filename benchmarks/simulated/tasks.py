@@ -173,7 +173,9 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=["a100"])
     parser.add_argument("--trace", type=Path, default=TRACE)
     parser.add_argument("--seeds", type=int, default=3, help="For a100 and h100.")
-    parser.add_argument("--hybrid", default="Qwen/Qwen3.6-35B-A3B-FP8", help="A name or a file.")
+    parser.add_argument(
+        "--hybrid", default="nvidia/Qwen3.6-35B-A3B-NVFP4", help="A name or a file."
+    )
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     for part in arguments.parts:
