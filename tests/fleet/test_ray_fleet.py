@@ -180,16 +180,17 @@ class TestTwoNodes:
         reaches(server, "serving", "serving")
 
     def test_a_worker_that_exits_is_restarted_at_its_address(self, server):
-        before = workers(server)
+        before, times_back = workers(server), server.output().count("worker 0 is back")
         os.kill(abouts(server)[0]["pid"], signal.SIGKILL)
-        eventually(lambda: "worker 0 is back" in server.output())
+        eventually(lambda: server.output().count("worker 0 is back") > times_back)
         eventually(lambda: workers(server) == before)
 
     def test_a_worker_that_freezes_is_replaced_at_its_address(self, server):
         before, frozen = workers(server), psutil.Process(abouts(server)[1]["pid"])
         its_processes = ray_nodes.family(frozen)
+        times_back = server.output().count("worker 1 is back")
         frozen.suspend()
-        eventually(lambda: "worker 1 is back" in server.output())
+        eventually(lambda: server.output().count("worker 1 is back") > times_back)
         eventually(lambda: workers(server) == before and not ray_nodes.alive(its_processes))
 
     def test_a_worker_ends_with_its_actor_and_is_replaced(self, server):

@@ -246,7 +246,8 @@ async def test_drained_worker_finishes_what_it_has_and_gets_nothing_new(tmp_path
         assert (await drain(rig, "nonsense")).status == 404
         assert rig.available == [True, True]
         answer = await (await drain(rig, first.url)).json()
-        assert answer == {"worker": first.url, "draining": True, "open_requests": 1}
+        expected = {"worker": first.url, "draining": True, "open_requests": 1, "done": False}
+        assert answer.items() >= expected.items()
         assert [(await play(rig, ANN)).worker for _ in range(2)] == [second, second]
         release.set()
         assert (await held).status == 200
