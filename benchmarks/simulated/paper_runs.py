@@ -28,7 +28,7 @@ class Decisions:
     """Requests that were chosen while CacheWise would have chosen another."""
 
 
-def _simulation(sessions, case):
+def unprobed(sessions, case):
     from coda.sim.run import Simulation
 
     free = FrontEndCosts(0, 0, 0)  # The steps of the paper's setups were fitted without it.
@@ -38,7 +38,7 @@ def _simulation(sessions, case):
 
 
 def decisions(sessions, case):
-    simulation, changed = _simulation(sessions, case), set()
+    simulation, changed = unprobed(sessions, case), set()
 
     def compared(policy, feasible, choose=TieredAging.choose):
         choice = choose(policy, feasible)
@@ -68,7 +68,7 @@ def _foretold(replay):
 
 def with_oracle(sessions, case):
     with mock.patch("coda.engine.kv.sessions.IdlePredictor", _Oracle):
-        simulation = _simulation(sessions, case)
+        simulation = unprobed(sessions, case)
     agents = [replace(a, replays=map(_foretold, a.replays)) for a in simulation.workload.agents()]
     simulation.workload.agents = lambda: agents
     return simulation.run(case.slo)
@@ -89,7 +89,7 @@ class Character:
 
 
 def character(sessions, case):
-    simulation, load, decode = _simulation(sessions, case), case.load, case.setup.decode
+    simulation, load, decode = unprobed(sessions, case), case.load, case.setup.decode
     batches, times_ms, marks = [], defaultdict(float), []
 
     def timed(step_ms, decoding, prefills=(), drafts=()):

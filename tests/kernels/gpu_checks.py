@@ -86,6 +86,13 @@ def test_a_prefix_is_read_once_for_as_many_tokens_as_a_program_takes(query_lens,
     assert read.sum() == sum(lengths) - saved
 
 
+def test_the_smallest_tile_matches_float64():
+    geometry, card = Geometry(8, 1, 256, 48), replace(CARD, shared_bytes=100 << 10)
+    case = make_case(geometry, [150, 131, 7], [4, 2, 4], torch.float16, [(1, 0, 96)])
+    case.check(attend(decoder := make_decoder(geometry, 4, card=card), case))
+    assert decoder.tuning.tile == 16
+
+
 def test_requests_share_only_up_to_their_first_different_block():
     case = make_case(SMALL, [300, 300], dtype=torch.float16)
     own = case.table[1, 5]

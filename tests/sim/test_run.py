@@ -176,7 +176,8 @@ def test_a_mistake_found_in_a_parallel_run_reaches_the_user():
 
 def test_the_papers_probes_change_no_result():
     case = Case(load(), SETUP, PRESETS["paper"])
-    plain, probed = run("paper")[0], paper_runs.decisions(SESSIONS, case)
+    plain = replace(paper_runs.unprobed(SESSIONS, case).run(case.slo), wall_s=0)
+    probed = paper_runs.decisions(SESSIONS, case)
     assert replace(probed.result, wall_s=0) == plain
     assert 0 < probed.num_admissions_changed < plain.requests
     assert all(paper_runs.character(SESSIONS, case).startup_s[p] for p in ("gpu", "dram", "disk"))

@@ -65,9 +65,14 @@ class Tuning:
         is_large = rows == 128 or dims > 128 or (is_fp8 and card.capability // 10 == 10)
         is_tight = dims > 128 or not (is_roomy or is_large)
         is_tight |= is_fp8 and not card.multiplies_by_warp_group
+        is_tight |= is_large and not is_fp8 and card.capability >= 120
+        tile = 32 if is_tight and dims >= 128 else 64
+        # Heads of 256 would overfill 100 KiB of shared memory, or in FP8 Hopper's registers.
+        if dims > 128 and (card.capability == 90 if is_fp8 else not is_roomy):
+            tile = 16
         return cls(
             rows=rows,
-            tile=32 if is_tight and dims >= 128 else 64,
+            tile=tile,
             programs_per_sm=1 if is_large else 2,
             num_warps=8 if is_large else 4,
             # A third tile in flight makes up for a second program, or for FP8's smaller tiles.
